@@ -1,0 +1,242 @@
+"""The CPU's side of emitting: arguments, vector loads and stores, and LLVM's intrinsics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from tvmops.compiler.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    Store,
+    apply,
+    argument,
+    bits_as,
+    cast,
+    const,
+    intern,
+    maximum,
+    minimum,
+    select,
+)
+from tvmops.runtime.dtypes import INDEX
+from tvmops.runtime.signature import INNER
+from tvmops.schedules.cpu.math import FUNCTIONS
+from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_type, vector_type
+
+CACHE_LINE = 64
+THREAD = argument("@thread")  # In a step: which thread this is.
+THREADS = argument("@threads")  # In a temporary's shape: the most threads that a step may have.
+
+_INTRINSICS = {"fma": "llvm.fmuladd", "abs": "llvm.fabs", "copysign": "llvm.copysign"}
+
+
+@dataclass(frozen=True)
+class Span:
+    """The points of an axis that the lanes of a vector hold.
+
+    The last vector along an axis steps back so as to end with it. Its first `stale` lanes have
+    been done already, and must be neither counted nor written again.
+    """
+
+    axis: Node
+    start: Node
+    lanes: int
+    stale: Node | None = None
+
+    @property
+    def lane(self) -> Node:
+        """An index that runs from 0 across the lanes."""
+        return iota(self.lanes)
+
+    def fresh(self) -> Node:
+        if self.stale is None:
+            return TRUE
+        return iota(self.lanes, "int32") >= cast(self.stale, "int32")
+
+
+def address_of(buffer: Buffer) -> Node:
+    return intern("address", INDEX, (), buffer)
+
+
+def _storage(buffer: Buffer) -> str:
+    return "uint16" if buffer.dtype == "bfloat16" else buffer.dtype
+
+
+def _widened(stored: Node, buffer: Buffer, dtype: str) -> Node:
+    if buffer.dtype == "bfloat16":
+        stored = bits_as(cast(stored, "uint32") << 16, "float32")
+    return cast(stored, dtype)
+
+
+def _narrowed(value: Node, buffer: Buffer) -> Node:
+    if buffer.dtype == "bfloat16":  # Round to the nearest, and a tie to the even one.
+        single = cast(value, "float32")
+        bits = bits_as(single, "uint32")
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return cast(select(apply("isnan", single), 0x7FC0, rounded), "uint16")
+    if buffer.dtype == "float16":  # No x86 level that we build for converts from float64.
+        value = cast(value, "float32")
+    return cast(value, buffer.dtype)
+
+
+class CpuEmitter(Emitter):
+    """Builds one step of a CPU kernel."""
+
+    def __init__(self, given: dict[Node, Any], word: Callable[[Node], Any]) -> None:
+        super().__init__()
+        self.blocks[0].values.update({node: Value(expr) for node, expr in given.items()})
+        self._word = word
+        self._views: dict[Buffer, Any] = {}
+        self._inner = argument(INNER)
+        self._adjacent_rows = False
+        self._spans: dict[int, tuple[object, Span]] = {}
+
+    def assume_flat_rows(self) -> None:
+        """Promise that each row's elements are adjacent in memory."""
+        self._inner = const(1)
+
+    def assume_adjacent_rows(self) -> None:
+        """Promise that the rows of one vector are adjacent in interleaved memory."""
+        self._adjacent_rows = True
+
+    def enter(self, span: Span) -> None:
+        """Put an axis at some points until the current block ends."""
+        self.bind(span.axis, span.start + span.lane)
+        if span.lanes > 1:
+            self._spans[len(self.blocks) - 1] = (self.blocks[-1], span)
+
+    @property
+    def span(self) -> Span | None:
+        for depth, block in enumerate(self.blocks):
+            if depth in self._spans and self._spans[depth][0] is block:
+                return self._spans[depth][1]
+        return None
+
+    def expand(self, node: Node) -> Node | None:
+        if node.op in FUNCTIONS:
+            return FUNCTIONS[node.op](*node.args)
+        if node.op == "load":
+            return _widened(self._read(node.data, node.args), node.data, node.dtype)
+        span = self.span
+        if node.op == "eq" and span and span.axis in node.args:
+            other = node.args[node.args[0] is span.axis]
+            if self.lanes(other) == 1:  # 32-bit lanes line up with float32 ones.
+                lane = minimum(maximum(maximum(other, -1) - span.start, -1), span.lanes)
+                return iota(span.lanes, "int32").equals(cast(lane, "int32"))
+        return super().expand(node)
+
+    def lower(self, node: Node) -> Value:
+        if node.op in ("argument", "address"):
+            word = self._word(node)
+            name = node.data if node.op == "argument" else node.data.name
+            if "float" in node.dtype:
+                word = tirx.reinterpret("float64", word).astype(node.dtype)
+            return self.define(word, node.dtype, 1, 0, name.lstrip("@#"))
+        if node.op == "read":
+            place, lanes = self._place(*node.args)
+            depth = max(self.value(arg).depth for arg in node.args)
+            read = tirx.BufferLoad(self._view(node.data), [place])
+            return self.define(read, node.dtype, lanes, depth, node.data.name.lstrip("@"))
+        return super().lower(node)
+
+    def operation(self, node: Node, operands: list[Any], lanes: int) -> Any:
+        dtype = vector_type(node.dtype, lanes)
+        if node.op in _INTRINSICS:
+            return tirx.call_llvm_pure_intrin(dtype, _INTRINSICS[node.op], *operands)
+        result = super().operation(node, operands, lanes)
+        if node.op == "mul" and "float" in dtype:
+            # Left alone, LLVM fuses a product into a sum in one pass and not in another. Then
+            # x * s - max(x * s) is not 0 at the maximum.
+            return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", result)
+        return result
+
+    def store(self, *stores: Store) -> None:
+        """Write each store's value at the current point. A null argument is not written."""
+        for store in stores:
+            if store.buffer.temporary:
+                self.write(store.buffer, store.axes, store.value)
+            else:
+                with self.when(apply("ne", address_of(store.buffer), 0)):
+                    self.write(store.buffer, store.axes, store.value)
+
+    def write(self, buffer: Buffer, indices: tuple[Node, ...], value: Node) -> None:
+        place, lanes = self._place(*self._locate(buffer, indices))
+        view, new, span = self._view(buffer), self.expr(_narrowed(value, buffer), lanes), self.span
+        if span and span.stale is not None and not buffer.temporary:
+            # When a result overwrites an input, the stale lanes were computed from results.
+            kept = tirx.Select(self.expr(span.fresh()), new, tirx.BufferLoad(view, [place]))
+            new = tirx.if_then_else(self.expr(span.stale > 0), kept, new)
+        self.add(tirx.BufferStore(view, new, [place]))
+
+    def prefetch(self, load: Node, ahead: Node, count: int) -> None:
+        """Ask for `count` elements, `ahead` of a load's, in the second-level cache."""
+        start = self._locate(load.data, load.args)[0] + ahead
+        view = self._view(load.data)
+        for offset in range(0, count, CACHE_LINE * 8 // view.ty.dtype.dtype.bits):
+            place = tirx.address_of(tirx.BufferLoad(view, [self.expr(start + offset)]))
+            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, 2, 1)))
+
+    def _read(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
+        return intern("read", _storage(buffer), self._locate(buffer, indices), buffer)
+
+    def _locate(self, buffer: Buffer, indices: tuple[Node, ...]) -> tuple[Node, ...]:
+        """Return an element's offset, or a first offset and each lane's number times a stride.
+
+        An index out of range gives offset 0, so that no data can make a kernel read out of bounds.
+        """
+        inside = TRUE
+        for at, size in zip(indices, buffer.shape, strict=True):
+            if not (buffer.temporary or (at.op == "axis" and at.extent is size)):
+                inside &= (at >= 0) & (at < size)
+        span = self.span
+        if span and indices and indices[-1] is span.lane:
+            return self._offset(buffer, (*indices[:-1], const(0))), const(1), span.lane
+        stride = self._stride(buffer, indices, span.axis) if span else None
+        if span is None or stride is None:
+            return (select(inside, self._offset(buffer, indices), 0),)
+        start = self._offset(buffer, tuple(span.start if i is span.axis else i for i in indices))
+        if inside is TRUE and self.lanes(start) == 1:
+            return start, stride, span.lane
+        return (select(inside, start + stride * span.lane, 0),)
+
+    def _offset(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
+        if buffer.interleaved:
+            (row, column), inner = indices, self._inner
+            return row // inner * buffer.shape[1] * inner + row % inner + column * inner
+        offset = const(0)
+        for at, size in zip(indices, buffer.shape, strict=True):
+            offset = at if offset is const(0) else offset * size + at
+        return offset
+
+    def _stride(self, buffer: Buffer, indices: tuple[Node, ...], axis: Node) -> Node | None:
+        """Return the constant distance between the lanes' elements along `axis`, if there is one."""
+        places = [place for place, at in enumerate(indices) if at is axis]
+        if len(places) != 1:
+            return None
+        if buffer.interleaved and self._inner is not const(1):
+            return self._inner if places[0] else const(1) if self._adjacent_rows else None
+        stride = const(1)
+        for size in buffer.shape[places[0] + 1 :]:
+            stride *= size
+        return stride
+
+    def _place(self, start: Node, *ramp: Node) -> tuple[Any, int]:
+        if not ramp:
+            return self.expr(start), self.lanes(start)
+        stride, lanes = ramp[0], self.lanes(ramp[1])
+        return tirx.Ramp(self.expr(start), self.expr(stride), lanes), lanes
+
+    def _view(self, buffer: Buffer) -> Any:
+        if buffer not in self._views:
+            name, dtype = buffer.name.lstrip("@"), _storage(buffer)
+            pointer = tirx.Var(f"{name}_data", pointer_type(dtype))
+            address = tirx.reinterpret(pointer.ty, self.expr(address_of(buffer)))
+            view = self._views[buffer] = flat_buffer(name, dtype)
+            self.blocks[0].statements += [
+                tirx.Bind(pointer, address),
+                tirx.DeclBuffer(view, data=pointer),
+            ]
+        return self._views[buffer]

@@ -1,0 +1,108 @@
+"""Joins the rules' steps into one function, which picks among them by the sizes it is given.
+
+compiler/launcher.c describes the function's interface, and calls it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from tvmops.compiler.graph import FALSE, TRUE, Buffer, Node, argument, const, select
+from tvmops.compiler.program import FAULTS, Program, nests
+from tvmops.errors import UnsupportedError
+from tvmops.runtime.dtypes import INDEX, item_size
+from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter
+from tvmops.schedules.cpu.schedule import Machine, Rule, Step
+from tvmops.schedules.emitter import flat_buffer, index, pointer_type, sequence
+
+PLAN_WORDS = 1024  # The same as in compiler/launcher.c.
+_BEGIN, _END = argument("@begin"), argument("@end")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A step, the rule that made it, and when it runs."""
+
+    rule: str
+    active: Node
+    step: Step
+
+
+def choose(program: Program, machine: Machine, rules: Mapping[str, Rule]) -> list[Choice]:
+    """Offer each nest to each rule. At run time, the first whose condition holds does the work."""
+    choices = []
+    for nest in nests(program):
+        open_ = TRUE
+        for name, rule in rules.items():
+            if open_ is not FALSE and (schedule := rule(nest, machine)):
+                choices += [Choice(name, open_ & schedule.condition, s) for s in schedule.steps]
+                open_ &= ~schedule.condition
+    return choices
+
+
+class _Function:
+    def __init__(self, slots: tuple[str, ...]) -> None:
+        self.slots = slots
+        self.arguments, self.table = flat_buffer("arguments", INDEX), flat_buffer("table", INDEX)
+        self.pointers = [tirx.Var(n, pointer_type(INDEX)) for n in ("argument_data", "table_data")]
+        self.numbers = [tirx.Var(name, INDEX) for name in ("step", "begin", "end", "thread")]
+        self.temporaries: dict[Buffer, Node] = {}  # Each with the condition that it is used.
+
+    def emitter(self, active: Node) -> CpuEmitter:
+        def word(node: Node) -> Any:
+            if node.op == "address" and node.data.temporary:
+                buffer = node.data
+                self.temporaries[buffer] = self.temporaries.get(buffer, FALSE) | active
+                others = [other for other in self.temporaries if other.name != FAULTS]
+                place = 0 if buffer.name == FAULTS else 1 + others.index(buffer)
+                return tirx.BufferLoad(self.table, [index(place)])
+            name = node.data.name if node.op == "address" else node.data
+            return tirx.BufferLoad(self.arguments, [index(self.slots.index(name))])
+
+        _, begin, end, thread = self.numbers
+        return CpuEmitter({_BEGIN: begin, _END: end, THREAD: thread, THREADS: thread}, word)
+
+    def step(self, choice: Choice) -> Any:
+        emit = self.emitter(choice.active)
+        with emit.loop(_END - _BEGIN, choice.rule) as task:
+            choice.step.body(emit, _BEGIN + task)
+        return emit.body()
+
+    def plan(self, choices: list[Choice]) -> Any:
+        sizes = [const(8)]  # The count of faults is always there, and always first.
+        for buffer, used in self.temporaries.items():
+            if buffer.name != FAULTS:
+                size = const(item_size(buffer.dtype))
+                for extent in buffer.shape:
+                    size *= extent
+                sizes.append(select(used, size, 0))
+        words = [const(len(sizes)), const(len(choices)), *sizes]
+        for choice in choices:
+            words += [select(choice.active, choice.step.tasks, 0), choice.step.elements]
+        if len(words) > PLAN_WORDS:
+            raise UnsupportedError("The declaration has too many stages for one kernel.")
+        emit = self.emitter(TRUE)
+        for place, word in enumerate(words):
+            emit.add(tirx.BufferStore(self.table, emit.expr(word), [index(place)]))
+        return emit.body()
+
+
+def function(program: Program, choices: list[Choice]) -> Any:
+    """Return the kernel as a low-level TVM function."""
+    parts = _Function(program.slots)
+    bodies = dict(enumerate(parts.step(choice) for choice in choices))
+    bodies[-1] = parts.plan(choices)
+    done = tirx.Return(tirx.IntImm("int32", 0))
+    statements = [
+        tirx.DeclBuffer(parts.arguments, data=parts.pointers[0]),
+        tirx.DeclBuffer(parts.table, data=parts.pointers[1]),
+        *(
+            tirx.IfThenElse(tirx.EQ(parts.numbers[0], index(number)), body, None)
+            for number, body in bodies.items()
+        ),
+        done,
+    ]
+    parameters = [*parts.pointers, *parts.numbers]
+    return tirx.PrimFunc(parameters, sequence(statements), ir.PrimType("int32"))

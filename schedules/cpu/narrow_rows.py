@@ -1,0 +1,32 @@
+"""Narrow rows: each lane takes a row, so that no vector is part empty or needs folding."""
+
+from tvmops.compiler.graph import Node
+from tvmops.compiler.program import Nest
+from tvmops.schedules.cpu.emitter import CpuEmitter
+from tvmops.schedules.cpu.math import FUNCTIONS
+from tvmops.schedules.cpu.row_body import RowBody
+from tvmops.schedules.cpu.schedule import Machine, Schedule, Step
+from tvmops.schedules.cpu.sweep import Sweep, vectors_of_task
+from tvmops.schedules.rows import as_rows
+
+# From here on, gathering a column costs more than the wide rule's folding.
+MOST_COLUMNS = 48
+
+
+def schedule(nest: Nest, machine: Machine) -> Schedule | None:
+    rows = as_rows(nest)
+    if rows is None:
+        return None
+    count = rows.row.extent
+
+    def task(emit: CpuEmitter, number: Node) -> None:
+        emit.assume_flat_rows()
+        with vectors_of_task(emit, rows.row, number, count, machine.lanes) as span:
+            emit.enter(span)
+            # A column is gathered one element at a time, so loads are saved too.
+            RowBody(Sweep(short=True), {"load", *FUNCTIONS}).emit(emit, rows)
+
+    condition = (
+        rows.inner.equals(1) & (rows.column.extent <= MOST_COLUMNS) & (count >= machine.lanes)
+    )
+    return Schedule(condition, [Step(count // machine.lanes, rows.elements * 2, task)])

@@ -1,0 +1,78 @@
+"""What the row rules share: all the passes over one row, or over one vector of rows."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import partial
+
+from tvmops.compiler.graph import FALSE, TRUE, Buffer, Node, cast, ceil_div, const, load, minimum
+from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter, Span
+from tvmops.schedules.cpu.math import FUNCTIONS
+from tvmops.schedules.cpu.sweep import Sweep, sweep
+from tvmops.schedules.rows import Pass, Rows, passes
+
+
+@dataclass(frozen=True)
+class RowBody:
+    """How to work through a row.
+
+    The results of `saved` operations wait in the thread's scratch memory for later passes.
+    `fetch_next` is emitted in the pass with the most arithmetic, where memory is idle.
+    """
+
+    sweep: Sweep
+    saved: Container[str] = ()
+    fetch_next: Callable[[CpuEmitter, Span], None] = lambda emit, span: None
+
+    def emit(self, emit: CpuEmitter, rows: Rows) -> None:
+        guard = rows.guard()
+        if guard is None:
+            self._passes(emit, rows)
+            return
+        if emit.lanes(guard) == 1:
+            needed, live = guard, rows.replacing({guard: TRUE})
+        else:
+            needed, live = emit.fold("or", cast(guard, "int32")) > 0, rows
+        with emit.when(needed):
+            self._passes(emit, live)
+        with emit.when(~needed):
+            self._passes(emit, rows.replacing({guard: FALSE}))
+
+    def _passes(self, emit: CpuEmitter, rows: Rows) -> None:
+        plan = passes(rows, self.saved)
+        scratch = {node: _scratch(emit, rows, node) for each in plan for node in each.saves}
+        busiest = max(plan, key=_arithmetic, default=None)
+
+        def visit(current: Pass, span: Span) -> None:
+            if current is busiest:
+                self.fetch_next(emit, span)
+            for node in current.reuses:
+                emit.bind(node, scratch[node])
+            for node in current.saves:
+                emit.write(scratch[node].data, scratch[node].args, node)
+            emit.store(*current.stores)
+
+        for current in plan:
+            if current.reductions:
+                sweep(emit, rows.column, self.sweep, current.reductions, partial(visit, current))
+        # A row's own values go first: its elements' stores may overwrite an input.
+        emit.store(*rows.row_stores)
+        if rows.element_stores:
+            for node in rows.row_values:
+                emit.value(node)
+            sweep(emit, rows.column, self.sweep, (), partial(visit, plan[-1]))
+
+
+def _arithmetic(current: Pass) -> int:
+    return sum(node.op in FUNCTIONS for node in current.computes)
+
+
+def _scratch(emit: CpuEmitter, rows: Rows, node: Node) -> Node:
+    """Return a load of the place where this thread keeps `node` for the current row or rows."""
+    threads, columns, span = minimum(THREADS, rows.row.extent), rows.column.extent, emit.span
+    if span is None:
+        padded = ceil_div(columns, CACHE_LINE) * CACHE_LINE
+        buffer = Buffer("scratch", node.dtype, (threads, padded), temporary=True)
+        return load(buffer, (THREAD, rows.column))
+    shape = (threads, columns + CACHE_LINE, const(span.lanes))
+    buffer = Buffer("scratch", node.dtype, shape, temporary=True)
+    return load(buffer, (THREAD, rows.column, span.lane))

@@ -1,0 +1,39 @@
+"""What a CPU rule is given, and what it returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvmops.compiler.graph import Node
+from tvmops.compiler.program import Nest
+from tvmops.schedules.cpu.emitter import CpuEmitter
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The lanes of the compute type in a vector, and the vectors that a long loop takes at once."""
+
+    lanes: int
+    unroll: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """Independent tasks for threads to share. `elements` says how many threads are worthwhile.
+
+    What a task does must not depend on the number of threads: that keeps the bits the same.
+    """
+
+    tasks: Node
+    elements: Node
+    body: Callable[[CpuEmitter, Node], None]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps that compute a nest, for the run-time sizes at which `condition` holds."""
+
+    condition: Node
+    steps: Sequence[Step]
+
+
+Rule = Callable[[Nest, Machine], Schedule | None]

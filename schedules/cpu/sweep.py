@@ -1,0 +1,141 @@
+"""The one loop that every CPU rule is built from: along an axis, reducing as it goes."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvmops.compiler.graph import REDUCERS, Node, apply, ceil_div, const, minimum, select
+from tvmops.schedules.cpu.emitter import CpuEmitter, Span
+from tvmops.schedules.emitter import Variable
+
+# Terms added plainly before their sum joins a compensated one. This bounds a sum's relative
+# error near 32 roundings, at any length, and costs almost nothing.
+BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How to walk an axis.
+
+    With `overlap`, the axis has at least `lanes` points, and what is left over takes vectors
+    too. Without it, that takes scalars. A `short` axis needs no compensated sums.
+    """
+
+    lanes: int = 1
+    unroll: int = 1
+    overlap: bool = False
+    short: bool = False
+
+
+def identity(reduction: Node) -> Node:
+    limit = math.inf if "float" in reduction.dtype else 2**63 - 1
+    return const({"sum": 0, "amax": -limit, "amin": limit}[reduction.op], reduction.dtype)
+
+
+class _Running:
+    """The value of a reduction so far."""
+
+    def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
+        self.step = REDUCERS[reduction.op]
+        self._value = Variable(emit, identity(reduction), lanes)
+
+    def add(self, term: Node) -> None:
+        self._value.set(apply(self.step, term, self._value.get()))
+
+    def get(self) -> Node:
+        return self._value.get()
+
+
+class _CompensatedSum(_Running):
+    """A sum that also adds up what each addition rounds away."""
+
+    def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
+        super().__init__(emit, reduction, lanes)
+        self._lost = Variable(emit, identity(reduction), lanes)
+
+    def add(self, term: Node) -> None:
+        old = self._value.get()
+        new = old + term
+        taken = new - old
+        self._lost.set(self._lost.get() + ((old - (new - taken)) + (term - taken)))
+        self._value.set(new)
+
+    def get(self) -> Node:
+        lost = self._lost.get()  # NaN once the sum is infinite.
+        return self._value.get() + select(apply("isnan", lost), 0, lost)
+
+
+def sweep(
+    emit: CpuEmitter,
+    axis: Node,
+    how: Sweep,
+    reductions: Sequence[Node] = (),
+    visit: Callable[[Span], None] = lambda span: None,
+    bounds: tuple[Node, Node] | None = None,
+) -> None:
+    """Walk `axis`, or the part within `bounds`, and bind each reduction to its value over it.
+
+    `visit` emits whatever else happens at each point, before the reductions take their terms.
+    """
+    begin, end = bounds or (const(0), axis.extent)
+    width = how.lanes * how.unroll
+    lanes = emit.span.lanes if emit.span else how.lanes
+    count = (end - begin) // width
+    rest = begin + count * width
+
+    def step(span: Span, into: Sequence[_Running]) -> None:
+        emit.enter(span)
+        visit(span)
+        for reduction, running in zip(reductions, into, strict=True):
+            term = select(span.fresh(), reduction.args[0], identity(reduction))
+            running.add(emit.fold(running.step, term, lanes))
+
+    exact = [not how.short and r.op == "sum" and "float" in r.dtype for r in reductions]
+    totals = [
+        (_CompensatedSum if wanted else _Running)(emit, reduction, lanes)
+        for reduction, wanted in zip(reductions, exact, strict=True)
+    ]
+    if any(exact):
+        with emit.loop(ceil_div(count, BLOCK), "block") as block:
+            parts = [_Running(emit, reduction, lanes) for reduction in reductions]
+            with emit.loop(minimum(count - block * BLOCK, BLOCK)) as i:
+                step(Span(axis, begin + (block * BLOCK + i) * width, width), parts)
+            for total, part in zip(totals, parts, strict=True):
+                total.add(part.get())
+    else:
+        with emit.loop(count) as i:
+            step(Span(axis, begin + i * width, width), totals)
+
+    if width > 1:
+        tail_lanes = how.lanes if how.overlap else 1
+        tails = [_Running(emit, reduction, tail_lanes) for reduction in reductions]
+        with emit.loop(ceil_div(end - rest, tail_lanes), "tail") as i:
+            step(stepping_back(axis, rest + i * tail_lanes, end, tail_lanes), tails)
+        for reduction, total, tail in zip(reductions, totals, tails, strict=True):
+            both = apply(total.step, emit.fold(total.step, total.get(), tail_lanes), tail.get())
+            emit.bind(reduction, emit.fold(total.step, both))
+    else:
+        for reduction, total in zip(reductions, totals, strict=True):
+            emit.bind(reduction, total.get())
+
+
+def stepping_back(axis: Node, start: Node, end: Node, lanes: int) -> Span:
+    """Return the span at `start`, moved back if it would pass `end`."""
+    if lanes == 1:
+        return Span(axis, start, 1)
+    moved = minimum(start, end - lanes)
+    return Span(axis, moved, lanes, start - moved)
+
+
+@contextmanager
+def vectors_of_task(
+    emit: CpuEmitter, axis: Node, task: Node, count: Node, lanes: int
+) -> Iterator[Span]:
+    """Yield the span of task number `task`, out of `count // lanes` that cover `count` points.
+
+    The last task also takes what is left over, so that no two threads write the same point.
+    """
+    left = count - task * lanes
+    with emit.loop(select((left > lanes) & (left < 2 * lanes), 2, 1), "vector") as i:
+        yield stepping_back(axis, (task + i) * lanes, count, lanes)

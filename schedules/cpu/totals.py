@@ -1,0 +1,15 @@
+"""Reductions to one number, such as the sum of a loss's rows."""
+
+from tvmops.compiler.graph import TRUE
+from tvmops.compiler.program import Nest
+from tvmops.schedules.cpu.chunks import Chunks
+from tvmops.schedules.cpu.schedule import Machine, Schedule
+from tvmops.schedules.cpu.sweep import Sweep
+
+
+def schedule(nest: Nest, machine: Machine) -> Schedule | None:
+    first = nest.stores[0]
+    if first.axes or not first.value.is_reduction:
+        return None
+    chunks = Chunks(None, first.value.args[1], Sweep(machine.lanes))
+    return Schedule(TRUE, chunks.reduce(nest.stores))

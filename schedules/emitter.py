@@ -1,0 +1,225 @@
+"""Writes graph nodes and loops as TVM statements, each value once and in its outermost loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import ir, tirx
+
+from tvmops.compiler.graph import Node, Operand, apply, const, intern, select
+from tvmops.runtime.dtypes import INDEX
+
+_ARITHMETIC = {
+    "add": tirx.Add,
+    "sub": tirx.Sub,
+    "mul": tirx.Mul,
+    "div": tirx.Div,
+    "mod": tirx.Mod,
+    "lt": tirx.LT,
+    "le": tirx.LE,
+    "eq": tirx.EQ,
+    "select": tirx.Select,
+    "shl": tirx.shift_left,
+    "shr": tirx.shift_right,
+    "xor": tirx.bitwise_xor,
+    "isnan": tirx.isnan,
+    # One instruction each. When either operand is NaN, they give the second.
+    "greater": tirx.Max,
+    "lesser": tirx.Min,
+}
+_LOGIC = {
+    "and": (tirx.And, tirx.bitwise_and),
+    "or": (tirx.Or, tirx.bitwise_or),
+    "not": (tirx.Not, tirx.bitwise_not),
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A TVM expression, its number of lanes, and the depth of the block that defines it."""
+
+    expr: Any
+    lanes: int = 1
+    depth: int = 0
+
+
+@dataclass
+class Block:
+    """The body of a function, loop or condition."""
+
+    conditional: bool = False
+    statements: list[Any] = field(default_factory=list)
+    values: dict[Node, Value] = field(default_factory=dict)
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def index(value: int) -> Any:
+    return tirx.IntImm(INDEX, value)
+
+
+def iota(lanes: int, dtype: str = INDEX) -> Node:
+    """Return each lane's own number."""
+    return intern("iota", dtype, (), lanes) if lanes > 1 else const(0, dtype)
+
+
+def flat_buffer(name: str, dtype: str, size: int = 1 << 62, alignment: int = 1) -> Any:
+    """Declare memory. TVM assumes 64-byte alignment unless it is told otherwise."""
+    return tirx.decl_buffer((index(size),), dtype, name, layout=None, data_alignment=alignment)
+
+
+def pointer_type(dtype: str) -> Any:
+    return ir.PointerType(ir.PrimType(dtype))
+
+
+def sequence(statements: list[Any]) -> Any:
+    return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)
+
+
+class Emitter:
+    """Builds one function body. A target's subclass adds arguments, memory and math functions.
+
+    TVM's expression classes are used directly and its simplifier never runs, because it rewrites
+    floating-point arithmetic as if there were no NaN or infinity.
+    """
+
+    def __init__(self) -> None:
+        self.blocks = [Block()]
+
+    def body(self) -> Any:
+        return sequence(self.blocks[0].statements)
+
+    def add(self, statement: Any) -> None:
+        self.blocks[-1].statements.append(statement)
+
+    def __contains__(self, node: object) -> bool:
+        return any(node in block.values for block in self.blocks)
+
+    def value(self, node: Node) -> Value:
+        for block in reversed(self.blocks):
+            if node in block.values:
+                return block.values[node]
+        expansion = self.expand(node)
+        value = self.lower(node) if expansion is None else self.value(expansion)
+        self.blocks[value.depth].values[node] = value
+        return value
+
+    def expr(self, node: Operand, lanes: int = 1) -> Any:
+        """Return a node's expression, with a scalar repeated to fill `lanes`."""
+        value = self.value(node if isinstance(node, Node) else const(node))
+        return tirx.Broadcast(value.expr, lanes) if value.lanes < lanes else value.expr
+
+    def lanes(self, node: Node) -> int:
+        return self.value(node).lanes
+
+    def bind(self, node: Node, meaning: Node) -> None:
+        """Make `node` stand for `meaning` until the current block ends."""
+        value = self.value(meaning)
+        self.blocks[-1].values[node] = Value(value.expr, value.lanes, len(self.blocks) - 1)
+
+    def adopt(self, expr: Any, dtype: str, lanes: int = 1) -> Node:
+        """Evaluate a TVM expression here and now, and return a node for its value."""
+        node = intern("value", dtype, (), object())
+        self.blocks[-1].values[node] = self.define(expr, dtype, lanes, len(self.blocks) - 1)
+        return node
+
+    def define(self, expr: Any, dtype: str, lanes: int, depth: int, name: str = "v") -> Value:
+        """Give an expression a name, in the block at `depth`."""
+        if depth:  # What varies in a loop stays under the conditions that guard it.
+            depth = max([depth, *(i for i, block in enumerate(self.blocks) if block.conditional)])
+        if dtype == "bool":  # TVM gives a vector of these less room than it writes.
+            return Value(expr, lanes, depth)
+        # A one-element buffer becomes a register. TVM would analyse a `Bind`, which is slow, and
+        # raises on a comparison of vectors.
+        register = flat_buffer(name, vector_type(dtype, lanes), 1, 64)
+        self.blocks[depth].statements += [
+            tirx.AllocBuffer(register),
+            tirx.BufferStore(register, expr, [0]),
+        ]
+        return Value(tirx.BufferLoad(register, [0]), lanes, depth)
+
+    def expand(self, node: Node) -> Node | None:
+        """Return `node` in terms of simpler operations, or None if `lower` handles it."""
+        if node.op in ("max", "min"):
+            a, b = node.args
+            plain = apply("greater" if node.op == "max" else "lesser", a, b)
+            return select(apply("isnan", a), a, plain) if "float" in node.dtype else plain
+        if node.op == "ne":  # TVM's own is false for NaN.
+            return ~apply("eq", *node.args)
+        return None
+
+    def lower(self, node: Node) -> Value:
+        if node.op == "const":
+            kind = tirx.FloatImm if "float" in node.dtype else tirx.IntImm
+            return Value(kind(node.dtype, node.data))
+        if node.op == "iota":
+            first, step = (tirx.IntImm(node.dtype, n) for n in (0, 1))
+            return Value(tirx.Ramp(first, step, node.data), node.data)
+        values = [self.value(arg) for arg in node.args]
+        lanes, depth = max(v.lanes for v in values), max(v.depth for v in values)
+        if node.op == "lanes":
+            lanes = len(node.data)
+            expr = tirx.Shuffle([values[0].expr], list(node.data))
+        else:
+            expr = self.operation(node, [self.expr(arg, lanes) for arg in node.args], lanes)
+        return self.define(expr, node.dtype, lanes, depth, node.op)
+
+    def operation(self, node: Node, operands: list[Any], lanes: int) -> Any:
+        dtype = vector_type(node.dtype, lanes)
+        if node.op == "cast":
+            return tirx.Cast(dtype, *operands)
+        if node.op == "bits":
+            return tirx.reinterpret(dtype, *operands)
+        if node.op in _LOGIC:
+            return _LOGIC[node.op][node.dtype != "bool"](*operands)
+        return _ARITHMETIC[node.op](*operands)
+
+    def fold(self, op: str, node: Node, lanes: int = 1) -> Node:
+        """Combine the halves of a vector with `op` until it has `lanes` lanes."""
+        while (half := self.lanes(node) // 2) >= lanes:
+            low, high = (range(start, start + half) for start in (0, half))
+            node = apply(op, *(intern("lanes", node.dtype, (node,), r) for r in (low, high)))
+        return node
+
+    @contextmanager
+    def _block(self, conditional: bool = False) -> Iterator[Block]:
+        self.blocks.append(Block(conditional))
+        yield self.blocks[-1]
+        self.blocks.pop()
+
+    @contextmanager
+    def loop(self, count: Operand, name: str = "i") -> Iterator[Node]:
+        """Repeat the body, and yield the counter."""
+        counter, extent = tirx.Var(name, INDEX), self.expr(count)
+        with self._block() as block:
+            yield self.adopt(counter, INDEX)
+        self.add(
+            tirx.For(counter, index(0), extent, tirx.ForKind.SERIAL, sequence(block.statements))
+        )
+
+    @contextmanager
+    def when(self, condition: Node) -> Iterator[None]:
+        """Run the body only if a scalar condition holds."""
+        test = self.expr(condition)
+        with self._block(conditional=True) as block:
+            yield
+        self.add(tirx.IfThenElse(test, sequence(block.statements), None))
+
+
+class Variable:
+    """A register that a loop updates."""
+
+    def __init__(self, emit: Emitter, initial: Node, lanes: int = 1) -> None:
+        self._emit, self._dtype, self._lanes = emit, initial.dtype, lanes
+        self._buffer = flat_buffer("running", vector_type(initial.dtype, lanes), 1, 64)
+        emit.add(tirx.AllocBuffer(self._buffer))
+        self.set(initial)
+
+    def get(self) -> Node:
+        return self._emit.adopt(tirx.BufferLoad(self._buffer, [0]), self._dtype, self._lanes)
+
+    def set(self, value: Node) -> None:
+        self._emit.add(tirx.BufferStore(self._buffer, self._emit.expr(value, self._lanes), [0]))

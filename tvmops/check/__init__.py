@@ -1,0 +1,1 @@
+"""Compares compiled kernels with NumPy references."""

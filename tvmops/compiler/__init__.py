@@ -1,0 +1,1 @@
+"""Turns declarations into modules. Only `trace`, `codegen` and what they import load TVM."""

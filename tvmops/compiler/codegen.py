@@ -1,0 +1,45 @@
+"""Schedules a variant for one instruction-set level, and has TVM's LLVM back end compile it."""
+
+from typing import Any
+
+import tvm
+
+from tvmops.compiler.jobs import Job
+from tvmops.compiler.trace import program
+from tvmops.runtime.dtypes import item_size
+from tvmops.runtime.processor import X86_LEVELS
+from tvmops.schedules.cpu import RULES, kernel
+from tvmops.schedules.cpu.schedule import Machine
+
+# Bytes in a vector, and vectors that a long loop takes at once. Other processors get the default.
+VECTORS = {"x86-64-v4": (64, 4), "x86-64-v3": (32, 4)}
+DEFAULT_VECTORS = (16, 2)
+
+# The rules have done the unrolling and vectorising. LLVM's own only lengthens the compile.
+_LLVM = {
+    "opt-level": 2,
+    "cl-opt": [
+        "-unroll-runtime:bool=false",
+        "-force-vector-width:uint=1",
+        "-force-vector-interleave:uint=1",
+    ],
+}
+
+
+def machine_for(job: Job) -> Machine:
+    width, unroll = VECTORS.get(job.level, DEFAULT_VECTORS)
+    return Machine(width // item_size(job.variant.compute_type), unroll)
+
+
+def scheduled(job: Job) -> Any:
+    """Return the job's kernel as a TVM function."""
+    traced = program(job.operator, job.variant)
+    return kernel.function(traced, kernel.choose(traced, machine_for(job), RULES))
+
+
+def compiled(job: Job) -> Any:
+    """Return TVM's module of machine code. The kernel has a plain C interface."""
+    processor = {"mcpu": job.level} if job.level in X86_LEVELS else {}
+    target = tvm.target.Target({"kind": "llvm", **processor, **_LLVM})
+    function = scheduled(job).with_attr({"global_symbol": job.symbol, "target": target})
+    return tvm.get_global_func("target.build.llvm")(tvm.IRModule({job.symbol: function}), target)

@@ -1,0 +1,125 @@
+"""Compiles kernels to object files, here or in helper processes.
+
+A helper hides PyTorch from TVM, which would import it and take twice as long to start. It also
+keeps TVM's 200 MB out of a process that only calls operators.
+"""
+
+import hashlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tvmops.compiler.toolchain import check_c_compiler, check_tvm, import_tvm
+from tvmops.errors import Error, UnavailableError
+from tvmops.runtime.threads import usable_cores
+from tvmops.runtime.variant import Variant
+
+if TYPE_CHECKING:
+    from tvmops.compiler.declaration import Declared
+
+JOBS_PER_HELPER = 4  # Fewer do not repay a helper's two seconds of importing.
+MOST_HELPERS = 16
+_HELPER = "import sys; sys.path[:] = sys.argv[1:]; from tvmops.compiler.jobs import serve; serve()"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One kernel to compile."""
+
+    operator: "Declared[...]"
+    variant: Variant
+    level: str
+
+    @property
+    def symbol(self) -> str:
+        digest = hashlib.sha256(repr(self.variant).encode()).hexdigest()
+        return f"{self.operator.__name__}_{digest[:12]}"
+
+    def object_file(self, folder: Path) -> Path:
+        return folder / f"{self.symbol}.{self.level}.o"
+
+
+def compile_all(
+    jobs: Sequence[Job], folder: Path, done: Callable[[Job], None] = lambda job: None
+) -> None:
+    """Write each job's object file into `folder`, and call `done` after each."""
+    subject = jobs[0].operator.__name__
+    check_tvm(subject)
+    check_c_compiler(subject)
+    helpers = min(usable_cores(), MOST_HELPERS, max(len(jobs) // JOBS_PER_HELPER, 1))
+    if helpers == 1 and "tvm" in sys.modules:
+        for job in jobs:
+            _compile(job, folder)
+            done(job)
+        return
+    queue, processes = iter(jobs), [_start_helper() for _ in range(helpers)]
+    with ThreadPoolExecutor(helpers) as pool:
+        try:
+            for feeder in [pool.submit(_feed, p, queue, folder, done) for p in processes]:
+                feeder.result()
+        finally:
+            for process in processes:
+                process.kill()
+    for process in processes:
+        process.communicate()
+
+
+_llvm = threading.Lock()  # LLVM's options are global to the process.
+
+
+def _compile(job: Job, folder: Path) -> None:
+    with _llvm:
+        import_tvm()
+        from tvmops.compiler import codegen
+
+        codegen.compiled(job).write_to_file(str(job.object_file(folder)))
+
+
+def _start_helper() -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-c", _HELPER, *map(str, sys.path)]
+    # In a session of its own, Ctrl-C reaches only the parent. A helper ends with its input.
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    )
+
+
+def _feed(
+    process: "subprocess.Popen[bytes]",
+    queue: Iterator[Job],
+    folder: Path,
+    done: Callable[[Job], None],
+) -> None:
+    assert process.stdin and process.stdout
+    for job in queue:
+        try:
+            process.stdin.write(pickle.dumps((job, folder)))
+            process.stdin.flush()
+            error = pickle.load(process.stdout)
+        except (EOFError, BrokenPipeError):
+            raise UnavailableError(
+                f"{job.operator.__name__}: the compiler's process ended with status "
+                f"{process.wait()}. Run `tvmops info` to check the installation."
+            ) from None
+        if error:
+            raise error
+        done(job)
+
+
+def serve() -> None:
+    """Be a helper: compile each job that arrives, and answer with None or the error."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        try:
+            _compile(*pickle.load(sys.stdin.buffer))
+            answers.write(pickle.dumps(None))
+        except Error as error:
+            answers.write(pickle.dumps(error))

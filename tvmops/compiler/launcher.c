@@ -1,0 +1,118 @@
+// Linked into every CPU module: gives a kernel its working memory and runs its steps on threads.
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#else
+#include <fenv.h>
+#endif
+
+enum { DONE, BAD_DATA, NO_MEMORY };
+enum {
+  MAX_THREADS = 1024,
+  PLAN_WORDS = 1024,  // The same as in schedules/cpu/kernel.py.
+  CACHE_LINE = 64,
+  STACK_BYTES = 8192,
+  // Elements that repay one more thread: from OpenMP's pool, and started for this step alone.
+  POOLED_GRAIN = 1 << 14,
+  STARTED_GRAIN = 1 << 18,
+  // Tasks are dealt in long runs, so that threads fault in different pages, but in several runs
+  // for each thread, so that a slow core or a stretch of ignored rows evens out.
+  RUNS_PER_THREAD = 8,
+};
+
+// Runs tasks [begin, end) of one step. Step -1 writes the plan to `table` instead, for `thread`
+// threads: the counts of temporaries and steps, each temporary's bytes, and each step's tasks
+// and elements. For other steps `table` holds the temporaries' addresses.
+typedef int32_t (*Kernel)(const void* arguments, int64_t* table, int64_t step, int64_t begin,
+                          int64_t end, int64_t thread);
+typedef void (*Parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+typedef struct {
+  Kernel kernel;
+  const void* arguments;
+  int64_t* table;
+  int64_t step, tasks, run;
+  _Atomic int64_t next_task, next_thread;
+} Job;
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Every thread computes in one floating-point mode, whatever its owner has set, so that the bits
+// do not depend on who ran a task. Underflow gives 0: subnormal results are slow on x86.
+static void work(void* data) {
+  Job* job = data;
+#ifdef __x86_64__
+  unsigned mode = _mm_getcsr();
+  _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON);
+#else
+  fenv_t mode;
+  fegetenv(&mode);
+  fesetenv(FE_DFL_ENV);
+#endif
+  int64_t thread = atomic_fetch_add(&job->next_thread, 1);
+  for (int64_t begin; (begin = atomic_fetch_add(&job->next_task, job->run)) < job->tasks;) {
+    int64_t end = least(begin + job->run, job->tasks);
+    job->kernel(job->arguments, job->table, job->step, begin, end, thread);
+  }
+#ifdef __x86_64__
+  _mm_setcsr(mode);
+#else
+  fesetenv(&mode);
+#endif
+}
+
+static void* start(void* job) {
+  work(job);
+  return NULL;
+}
+
+static void run_step(Job* job, int64_t elements, int threads, Parallel parallel) {
+  int64_t useful = least(job->tasks, elements / (parallel ? POOLED_GRAIN : STARTED_GRAIN));
+  threads = least(threads, useful);
+  if (threads <= 1) {
+    job->run = job->tasks;
+    work(job);
+    return;
+  }
+  job->run = (job->tasks - 1) / (threads * RUNS_PER_THREAD) + 1;
+  if (parallel) {
+    parallel(work, job, threads, 0);
+    return;
+  }
+  pthread_t helpers[MAX_THREADS];
+  int started = 0;  // If the system refuses a thread, the others take its tasks.
+  while (started < threads - 1 && !pthread_create(&helpers[started], NULL, start, job)) ++started;
+  work(job);
+  while (started) pthread_join(helpers[--started], NULL);
+}
+
+int tvmops_run(Kernel kernel, const void* arguments, int threads, Parallel parallel) {
+  int64_t plan[PLAN_WORDS];
+  kernel(arguments, plan, -1, 0, 0, threads);
+  int64_t temporaries = plan[0], steps = plan[1], *table = plan + 2, bytes = 0;
+  for (int64_t i = 0; i < temporaries; ++i) {
+    int64_t offset = bytes;
+    bytes += (table[i] + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+    table[i] = offset;
+  }
+  _Alignas(CACHE_LINE) char small[STACK_BYTES];
+  char* heap = NULL;
+  if (bytes > STACK_BYTES && !(heap = malloc(bytes + CACHE_LINE))) return NO_MEMORY;
+  char* memory = heap ? heap + -(uintptr_t)heap % CACHE_LINE : small;
+  for (int64_t i = 0; i < temporaries; ++i) table[i] += (int64_t)memory;
+
+  // The first temporary counts bad values. The kernel fills it before it writes any result.
+  volatile int64_t* faults = (int64_t*)memory;
+  *faults = 0;
+  const int64_t* counts = table + temporaries;
+  for (int64_t step = 0; step < steps && !*faults; ++step) {
+    Job job = {kernel, arguments, table, step, counts[2 * step]};
+    if (job.tasks > 0) run_step(&job, counts[2 * step + 1], threads, parallel);
+  }
+  int status = *faults ? BAD_DATA : DONE;
+  free(heap);
+  return status;
+}

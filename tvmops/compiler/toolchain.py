@@ -1,0 +1,113 @@
+"""The outside tools that compiling needs: TVM, and a C compiler for the link step."""
+
+import functools
+import importlib
+import importlib.metadata
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvmops.errors import UnavailableError
+
+TVM_VERSIONS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+_LAUNCHER = Path(__file__).with_name("launcher.c")
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def check_tvm(subject: str) -> None:
+    """Raise unless the pinned versions are installed. Others crash instead of raising."""
+    for package, wanted in TVM_VERSIONS.items():
+        if (found := installed_version(package)) != wanted:
+            raise _no_tvm(subject, f"{package} is {found or 'not installed'}")
+    if sys.modules.get("tvm", ...) is None:
+        raise _no_tvm(subject, "it cannot be imported")
+
+
+def _no_tvm(subject: str, problem: str) -> UnavailableError:
+    pins = " ".join(f"{package}=={version}" for package, version in TVM_VERSIONS.items())
+    return UnavailableError(
+        f"{subject}: compiling needs TVM, but {problem}. Run `pip install {pins}`, or load a "
+        "bundle that was built elsewhere."
+    )
+
+
+@functools.cache
+def import_tvm() -> None:
+    """Import TVM, and undo its replacing of the interpreter's exception hook."""
+    check_tvm("tvmops")
+    hook = sys.excepthook
+    try:
+        importlib.import_module("tvm")
+    except ImportError as error:
+        raise _no_tvm("tvmops", f"importing it failed ({error})") from None
+    finally:
+        sys.excepthook = hook
+
+
+class _Lazy:
+    """A module of TVM that is imported when it is first used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        import_tvm()
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+te: Any = _Lazy("tvm.te")
+tirx: Any = _Lazy("tvm.tirx")
+
+
+def c_compiler() -> list[str] | None:
+    """Return the command that CC names, or else the first usual one on the path."""
+    named = shlex.split(os.environ.get("CC", ""))
+    for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    return None
+
+
+def check_c_compiler(subject: str) -> list[str]:
+    if command := c_compiler():
+        return command
+    named = f" at {os.environ['CC']!r}, which CC names" if os.environ.get("CC") else ""
+    raise UnavailableError(
+        f"{subject}: linking a kernel needs a C compiler, but none was found{named}. Install gcc "
+        "or clang (`apt install gcc` on Debian or Ubuntu), or load a bundle that was built elsewhere."
+    )
+
+
+def link(subject: str, objects: Sequence[Path], library: Path) -> None:
+    """Link compiled kernels and the launcher into a module that needs only the C library."""
+    command = [
+        *check_c_compiler(subject),
+        "-std=gnu11",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        "-s",
+    ]
+    command += [str(_LAUNCHER), *map(str, objects), "-lm", "-o", str(library)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode or not library.exists():
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise UnavailableError(
+            f"{subject}: the C compiler {command[0]} could not link a kernel ({reason}). Install "
+            "gcc or clang with the C library's headers (`apt install gcc libc6-dev` on Debian or Ubuntu)."
+        )

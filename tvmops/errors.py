@@ -1,0 +1,29 @@
+"""The errors that tvmops raises."""
+
+
+class Error(Exception):
+    """The base of every error that tvmops raises."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """A wrong shape, type, range, label or mix of devices."""
+
+
+class UnavailableError(Error, RuntimeError):
+    """A missing GPU, compiler or package, or a bundle without the variant or target needed."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A gradient or declaration that tvmops cannot provide."""
+
+
+class CorruptFileError(Error, ValueError):
+    """A damaged or too new bundle or tuning log."""
+
+
+class GradientError(Error, AssertionError):
+    """A gradient that does not match its finite differences."""
+
+
+class CallError(InvalidArgumentError, TypeError):
+    """A missing or unknown argument, which Python's own functions report as a TypeError."""

@@ -1,0 +1,12 @@
+"""The built-in operators. Each module whose name has no leading underscore declares its namesake."""
+
+import importlib
+import pkgutil
+
+from tvmops.compiler.declaration import Declared
+
+BUILT_IN: dict[str, Declared[...]] = {
+    module.name: getattr(importlib.import_module(f"{__name__}.{module.name}"), module.name)
+    for module in pkgutil.iter_modules(__path__)
+    if not module.name.startswith("_")
+}

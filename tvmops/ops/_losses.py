@@ -1,0 +1,68 @@
+"""What the losses share: their common parameters, and how rows count toward the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvmops.compiler.toolchain import te, tirx
+from tvmops.runtime.signature import REDUCTIONS
+
+Tensor = Any  # A TE tensor or expression in a declaration, and an array in a call.
+
+LOSS: dict[str, Any] = {
+    "labels": {"axes": "*rows classes", "kind": "labels"},
+    "reduction": {"kind": "reduction"},
+    "axis": {"kind": "axis"},
+    "result": "*rows",
+}
+
+
+def is_hard(labels: Tensor) -> bool:
+    return labels.ndim == 1
+
+
+def times(mass: Tensor, value: Tensor) -> Tensor:
+    """Multiply, where a mass of 0 gives 0 even on an infinite value."""
+    return te.if_then_else(mass == 0, 0, mass * value)
+
+
+def row_sum(like: Tensor, term: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
+    c = te.reduce_axis((0, like.shape[1]), "c")
+    return te.compute(like.shape[:1], lambda r: te.sum(term(r, c), c), name)
+
+
+def total(size: Tensor, term: Callable[[Tensor], Tensor], name: str) -> Tensor:
+    i = te.reduce_axis((0, size), "i")
+    return te.compute((), lambda: te.sum(term(i), i), name)()
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Which rows count, and what the reduction multiplies each by: 1, unless it is a mean."""
+
+    counts: Tensor
+    per_weight: Tensor
+    per_row: Tensor
+
+    def only_counted(self, r: Tensor, value: Tensor) -> Tensor:
+        return te.if_then_else(self.counts[r], value, 0)
+
+
+def batch(
+    scores: Tensor, labels: Tensor, weight: Tensor, ignore_index: Tensor, reduction: Tensor
+) -> Batch:
+    (rows, classes), one = scores.shape, tirx.const(1, scores.dtype)
+    if is_hard(labels):
+        kept = te.compute((rows,), lambda r: labels[r] != ignore_index, "kept")
+        mass = count = total(rows, lambda r: te.if_then_else(kept[r], one, 0), "kept_rows")
+        if weight is not None:
+            mass = total(
+                rows, lambda r: te.if_then_else(kept[r], weight[labels[r]], 0), "kept_weight"
+            )
+    else:
+        kept = te.compute((rows,), lambda r: classes > 0, "kept")
+        mass = count = rows.astype(scores.dtype)
+    mean = reduction == REDUCTIONS.index("mean")
+    divisor = te.if_then_else(mean, mass, one)
+    counts = te.compute((rows,), lambda r: te.all(kept[r], divisor != 0), "counts")
+    return Batch(counts, one / divisor, one / te.if_then_else(mean, count, one))

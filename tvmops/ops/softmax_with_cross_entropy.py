@@ -1,0 +1,256 @@
+"""Softmax cross-entropy: its declaration and gradient, then its reference, samples and peers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvmops.compiler.declaration import Workload, declare, part
+from tvmops.compiler.toolchain import te, tirx
+from tvmops.ops._losses import LOSS, Tensor, batch, is_hard, row_sum, times, total
+
+# Scalars stay far enough inside float32's range that their products and reciprocals do too.
+LARGEST = 1e30
+
+
+@declare(
+    logits="*rows classes",
+    weight={"axes": "classes", "neutral": "ones"},
+    prior={"axes": "classes", "neutral": "uniform"},
+    label_smoothing={"low": 0.0, "high": 1.0},
+    z_loss={"low": 0.0, "high": LARGEST},
+    softcap={"low": 1 / LARGEST, "high": LARGEST},
+    **LOSS,
+)
+def softmax_with_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    weight: Tensor | None = None,
+    prior: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    axis: int = -1,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Cross-entropy between the softmax of logits and hard or soft labels.
+
+    For each row along `axis`, with `q` the one-hot label (integers) or the soft label (floats):
+
+        z    = softcap * tanh(logits / softcap), or the logits themselves
+        lse  = log(sum(exp(z)))
+        t    = (1 - label_smoothing) * q + label_smoothing * prior
+        loss = sum(weight * t * (lse - z)) + z_loss * lse**2
+
+    `weight` (default 1) and `prior` (default uniform) hold a value for each class. A logit of -inf
+    masks its class. A row whose label is `ignore_index` has loss and gradient 0. `reduction` is
+    "none", "sum" or "mean"; a mean divides by the total `weight[label]` of the rows that count, or
+    by the number of rows for soft labels. `logits` and soft `labels` have gradients.
+    """
+    rows = batch(logits, labels, weight, ignore_index, reduction)
+    z = _softmax(logits, softcap)
+    t = _target(logits, labels, weight, prior, label_smoothing)
+    pull = row_sum(logits, lambda r, c: times(t.spread[r, c], z.gap[r, c]), "pull")
+
+    def loss(r: Tensor) -> Tensor:
+        entropy = t.mass[r] * z.log_total[r] - pull[r]
+        if is_hard(labels):
+            entropy -= times(t.hit[r], z.gap[r, labels[r]])
+        penalty = z_loss * z.lse[r] * z.lse[r]
+        return rows.only_counted(r, entropy * rows.per_weight + penalty * rows.per_row)
+
+    return te.compute(logits.shape[:1], loss, "loss")
+
+
+@softmax_with_cross_entropy.gradient
+def _gradient(upstream: Tensor, *, logits: Tensor, labels: Tensor, **p: Any) -> dict[str, Tensor]:
+    weight, smoothing, softcap = p["weight"], p["label_smoothing"], p["softcap"]
+    rows = batch(logits, labels, weight, p["ignore_index"], p["reduction"])
+    z = _softmax(logits, softcap)
+    t = _target(logits, labels, weight, p["prior"], smoothing)
+
+    def d_logits(r: Tensor, c: Tensor) -> Tensor:
+        d_lse = t.mass[r] * rows.per_weight + 2 * p["z_loss"] * z.lse[r] * rows.per_row
+        target = t.spread[r, c]
+        if is_hard(labels):
+            target += te.if_then_else(c == labels[r], t.hit[r], 0)
+        d_z = te.exp(z.gap[r, c]) * (upstream[r] * d_lse / z.total[r])
+        d_z -= target * (upstream[r] * rows.per_weight)
+        if softcap is not None:  # 1 - tanh**2, in a form that keeps its digits when it is small.
+            u = te.exp(te.abs(logits[r, c]) * (-2 / softcap))
+            d_z *= 4 * u / ((1 + u) * (1 + u))
+        return rows.only_counted(r, d_z)
+
+    def d_labels(r: Tensor, c: Tensor) -> Tensor:
+        scale = (
+            upstream[r] * rows.per_weight * (1 - smoothing) * (1 if weight is None else weight[c])
+        )
+        return rows.only_counted(r, times(scale, z.log_total[r] - z.gap[r, c]))
+
+    return {
+        "logits": te.compute(logits.shape, d_logits, "d_logits"),
+        "labels": te.compute(logits.shape, d_labels, "d_labels"),
+    }
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    gap: Tensor  # z less its row's maximum.
+    total: Tensor  # The sum of exp(gap).
+    log_total: Tensor
+    lse: Tensor
+
+
+def _softmax(x: Tensor, softcap: Tensor) -> _Softmax:
+    k = te.reduce_axis((0, x.shape[1]), "c")
+    peak = te.compute(x.shape[:1], lambda r: te.max(x[r, k], k), "peak")
+
+    def below_peak(r: Tensor, c: Tensor) -> Tensor:
+        if softcap is None:
+            return x[r, c] - peak[r]
+        # cap * (tanh(x / cap) - tanh(peak / cap)), as a product: the difference would round badly.
+        s = 2 / softcap
+        scale = 2 * softcap * te.sigmoid(peak[r] * s) / (te.exp(x[r, c] * s) + 1)
+        capped = scale * (te.exp((x[r, c] - peak[r]) * s) - 1)
+        return te.if_then_else(x[r, c] == -math.inf, x[r, c] - peak[r], capped)
+
+    gap = te.compute(x.shape, below_peak, "gap")
+    # The peak's exp(0) is summed apart from the rest, so that a loss near 0 keeps its digits.
+    top = te.compute(
+        x.shape, lambda r, c: te.if_then_else(gap[r, c] == 0, tirx.const(1, x.dtype), 0), "top"
+    )
+    tops = row_sum(x, lambda r, c: top[r, c], "tops")
+    rest = row_sum(x, lambda r, c: te.exp(gap[r, c]) - top[r, c], "rest")
+    log_total = te.compute(peak.shape, lambda r: tirx.log1p(rest[r] + (tops[r] - 1)), "log_total")
+
+    def lse(r: Tensor) -> Tensor:
+        return log_total[r] + (peak[r] if softcap is None else softcap * te.tanh(peak[r] / softcap))
+
+    whole = te.compute(peak.shape, lambda r: rest[r] + tops[r], "whole")
+    return _Softmax(gap, whole, log_total, te.compute(peak.shape, lse, "lse"))
+
+
+@dataclass(frozen=True)
+class _Target:
+    """weight * t, as `spread` over the classes plus, for a hard label, `hit` on its class."""
+
+    spread: Tensor
+    hit: Tensor
+    mass: Tensor
+
+
+def _target(x: Tensor, labels: Tensor, weight: Tensor, prior: Tensor, smoothing: Tensor) -> _Target:
+    def weighted(c: Tensor, value: Tensor) -> Tensor:
+        return value if weight is None else weight[c] * value
+
+    def smoothed(c: Tensor) -> Tensor:
+        return smoothing / x.shape[1].astype(x.dtype) if prior is None else smoothing * prior[c]
+
+    if not is_hard(labels):
+        spread = te.compute(
+            x.shape,
+            lambda r, c: weighted(c, (1 - smoothing) * labels[r, c] + smoothed(c)),
+            "spread",
+        )
+        return _Target(spread, None, row_sum(x, lambda r, c: spread[r, c], "mass"))
+    spread = te.compute(x.shape, lambda r, c: weighted(c, smoothed(c)), "spread")
+    hit = te.compute(labels.shape, lambda r: weighted(labels[r], 1 - smoothing), "hit")
+    spread_mass = total(x.shape[1], lambda c: weighted(c, smoothed(c)), "spread_mass")
+    return _Target(spread, hit, te.compute(labels.shape, lambda r: hit[r] + spread_mass, "mass"))
+
+
+@softmax_with_cross_entropy.reference
+def _reference(logits: Any, labels: Any, **options: Any) -> Any:
+    return _exact(1.0, logits, labels, **options)[0]
+
+
+@part(softmax_with_cross_entropy, "gradient_terms")
+def _gradient_terms(upstream: Any, logits: Any, labels: Any, **options: Any) -> Any:
+    return _exact(upstream, logits, labels, **options)[1]
+
+
+@np.errstate(all="ignore")
+def _exact(upstream: Any, logits: Any, labels: Any, **p: Any) -> tuple[Any, dict[str, list[Any]]]:
+    """Return the loss, and the terms that each gradient is the sum of, in extended precision."""
+    axis, cap, smoothing = p["axis"], p["softcap"], p["label_smoothing"]
+    x = np.moveaxis(logits, axis, -1).astype(np.longdouble)
+    classes = x.shape[-1]
+    weight = np.ones(classes) if p["weight"] is None else p["weight"]
+    prior = np.ones(classes) / classes if p["prior"] is None else p["prior"]
+    if labels.dtype.kind == "f":
+        q, counts = np.moveaxis(labels, axis, -1), np.full((*x.shape[:-1], 1), classes > 0)
+        divisor = counts.size
+    else:
+        labels = labels.reshape(*x.shape[:-1], 1)
+        counts = labels != p["ignore_index"]
+        q = counts & (labels == np.arange(classes))
+        divisor = (q * weight).sum()
+    per_weight = per_row = 1.0
+    if p["reduction"] == "mean":
+        counts = counts & (divisor != 0)
+        per_weight, per_row = 1 / (divisor or 1), 1 / (counts.sum() or 1)
+
+    z = x if cap is None else np.where(np.isinf(x), x, cap * np.tanh(x / cap))
+    peak = z.max(-1, keepdims=True, initial=-np.inf)
+    log_total = np.log(np.exp(z - peak).sum(-1, keepdims=True))
+    surprise, lse = (peak - z) + log_total, peak + log_total
+    t = weight * ((1 - smoothing) * q + smoothing * prior) * per_weight
+    rows = np.where(t == 0, 0, t * surprise).sum(-1, keepdims=True)
+    rows = np.where(counts, rows + p["z_loss"] * lse * lse * per_row, 0)[..., 0]
+
+    g = np.asarray(upstream)[..., None]
+    slope, softmax = 1 if cap is None else np.cosh(x / cap) ** -2, np.exp(-surprise)
+    parts = (t.sum(-1, keepdims=True) * softmax, 2 * p["z_loss"] * lse * per_row * softmax, -t)
+    scale = g * (1 - smoothing) * weight * per_weight
+    terms = {
+        "logits": [g * term * slope for term in parts],
+        "labels": [np.where(scale == 0, 0, scale * term) for term in (peak - z, log_total)],
+    }
+    return (rows if p["reduction"] == "none" else rows.sum()), {
+        name: [np.moveaxis(np.where(counts, term + 0 * t, 0), -1, axis) for term in group]
+        for name, group in terms.items()
+    }
+
+
+@softmax_with_cross_entropy.samples
+def _samples(rng: np.random.Generator, sizes: dict[str, int], dtype: np.dtype) -> dict[str, Any]:
+    rows, classes = sizes["rows"], sizes["classes"]
+    prior = rng.uniform(0.5, 1.5, classes)
+    return {
+        "logits": (3 * rng.standard_normal((rows, classes), np.float32)).astype(dtype),
+        "labels": rng.integers(classes, size=rows) if classes else np.full(rows, -100),
+        "weight": rng.uniform(0.5, 2.0, classes).astype(dtype),
+        "prior": (prior / prior.sum()).astype(dtype),
+    }
+
+
+@part(softmax_with_cross_entropy, "settings")
+def _settings() -> list[dict[str, Any]]:
+    """Options that `tvmops check` tries, beside the defaults."""
+    return [
+        {"label_smoothing": 0.1, "z_loss": 1e-3, "reduction": "sum"},
+        {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 5.0},
+        {"reduction": "none", "softcap": 30.0},
+    ]
+
+
+@part(softmax_with_cross_entropy, "workloads")
+def _workloads() -> list[Workload]:
+    gpt2 = (512, 50257)
+    return [
+        Workload((1024, 32000), 2.0),
+        Workload(gpt2, 2.0),
+        Workload((256, 128256), 2.0),
+        Workload(gpt2, 2.0, "bfloat16"),
+        Workload(gpt2, 2.0, extra={"labels": "float32"}),
+        Workload(gpt2, 2.0, extra={"weight": None}, options={"label_smoothing": 0.1}),
+        Workload(gpt2, 1.5, gradient=False),
+        Workload((8192, 1000), 1.5),
+        Workload((4, 262144), 1.5),
+        Workload((65536, 10), 1.2),
+        Workload((8, 19, 256, 256), 1.2, options={"axis": 1}),
+        Workload((128, 10)),
+    ]

@@ -1,0 +1,1 @@
+"""Calls compiled kernels. Nothing here needs TVM, a compiler or an operator's source."""

@@ -1,0 +1,25 @@
+"""The element types that operators accept, by name."""
+
+import numpy as np
+
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+INDEX = "int64"
+
+
+def compute_type(name: str) -> str:
+    """Return the type in which arithmetic on `name` is done."""
+    return "float64" if name == "float64" else "float32"
+
+
+def numpy_type(name: str) -> np.dtype:
+    """Return NumPy's type for `name`. ml_dtypes is slow to import, so only bfloat16 loads it."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def item_size(name: str) -> int:
+    """Return the bytes in one element."""
+    return 2 if name == "bfloat16" else np.dtype(name).itemsize

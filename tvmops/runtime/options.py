@@ -1,0 +1,65 @@
+"""Checks a call's keyword values."""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from tvmops.errors import CallError, InvalidArgumentError
+from tvmops.runtime.signature import REDUCTIONS, Option, Signature
+
+_INT64 = range(-(2**63), 2**63)
+
+
+def check_options(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every option's value as a plain Python one, with defaults filled in."""
+    known = {option.name: option for option in signature.options}
+    for name in given.keys() - known.keys():
+        raise CallError(
+            f"{signature.name}: there is no argument named {name}. "
+            f"The call is {signature.name}{signature.python()}."
+        )
+    return {
+        name: _checked(signature.name, option, given.get(name, option.default))
+        for name, option in known.items()
+    }
+
+
+def _checked(operator: str, option: Option, value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if value is None and option.default is None:
+        return None
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if option.kind == "reduction":
+        if isinstance(value, str) and value in REDUCTIONS:
+            return value
+        expected = '"none", "sum" or "mean"'
+    elif option.kind == "float":
+        if is_number and _in_range(option, value):
+            return float(value)
+        expected = _describe_range(option)
+    else:
+        if is_number and isinstance(value, Integral) and int(value) in _INT64:
+            return int(value)
+        expected = "an integer that fits in 64 bits"
+    found = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
+    raise InvalidArgumentError(f"{operator}: {option.name} is {found}, but must be {expected}.")
+
+
+def _in_range(option: Option, value: Any) -> bool:
+    try:
+        number = float(value)
+    except OverflowError:
+        return False
+    low = -math.inf if option.low is None else option.low
+    high = math.inf if option.high is None else option.high
+    return low <= number <= high
+
+
+def _describe_range(option: Option) -> str:
+    if option.low is None or option.high is None:
+        return "a number"
+    return f"a number from {option.low:g} to {option.high:g}"

@@ -1,0 +1,34 @@
+"""The instruction-set levels that CPU code is built for, and those that this processor runs."""
+
+import functools
+import platform
+
+# NumPy asks the processor itself and checks that the system saves the wide registers. Model
+# names are no guide, because virtual machines misreport them.
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[attr-defined]
+
+_V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
+_V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
+_V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()}
+
+
+@functools.cache
+def runnable_levels() -> tuple[str, ...]:
+    """Return the levels that this processor runs, best first. Others have one, by their name."""
+    machine = platform.machine().lower()
+    if machine not in ("x86_64", "amd64"):
+        return (machine,)
+    return tuple(
+        level for level, needs in X86_LEVELS.items() if all(map(__cpu_features__.get, needs))
+    )
+
+
+def portable_levels() -> tuple[str, ...]:
+    """Return the levels that a portable bundle for this kind of processor holds."""
+    baseline = runnable_levels()[-1]
+    return (
+        tuple(level for level in X86_LEVELS if X86_LEVELS[level])
+        if baseline in X86_LEVELS
+        else (baseline,)
+    )
