@@ -8,6 +8,7 @@ import numpy as np
 
 from tvmops.compiler.declaration import Workload, declare, part
 from tvmops.compiler.toolchain import te, tirx
+from tvmops.errors import UnsupportedError
 from tvmops.ops._losses import LOSS, Tensor, batch, is_hard, row_sum, times, total
 
 # Scalars stay far enough inside float32's range that their products and reciprocals do too.
@@ -254,3 +255,56 @@ def _workloads() -> list[Workload]:
         Workload((8, 19, 256, 256), 1.2, options={"axis": 1}),
         Workload((128, 10)),
     ]
+
+
+@part(softmax_with_cross_entropy, "torch")
+def _torch(torch: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> Any:
+    if "prior" in p:
+        raise UnsupportedError("its cross_entropy takes no prior")
+    soft, axis, cap = labels.is_floating_point(), p["axis"] % logits.ndim, p["softcap"]
+    rows = logits.shape[:axis] + logits.shape[axis + 1 :]
+    if axis != 1:  # Views that put the classes second, where PyTorch has them.
+        logits = logits.reshape(-1, logits.shape[axis], *logits.shape[axis + 1 :])
+        labels = labels.reshape(logits.shape if soft else (-1, *logits.shape[2:]))
+    z = logits if cap is None else cap * torch.tanh(logits / cap)
+    loss = torch.nn.functional.cross_entropy(
+        z,
+        labels,
+        None if weight is None else weight.to(z.dtype),
+        ignore_index=-100 if soft else p["ignore_index"],
+        reduction=p["reduction"],
+        label_smoothing=p["label_smoothing"],
+    )
+    if p["z_loss"]:
+        penalty = p["z_loss"] * z.logsumexp(1) ** 2
+        counts = torch.ones_like(penalty, dtype=bool) if soft else labels != p["ignore_index"]
+        penalty = penalty * counts / (counts.sum() if p["reduction"] == "mean" else 1)
+        loss = loss + (penalty if p["reduction"] == "none" else penalty.sum())
+    return loss.reshape(rows) if p["reduction"] == "none" else loss
+
+
+@part(softmax_with_cross_entropy, "jax")
+def _jax(jax: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> Any:
+    jnp, axis, cap, smoothing = jax.numpy, p["axis"], p["softcap"], p["label_smoothing"]
+    z = logits.astype(jnp.promote_types(logits.dtype, "float32"))
+    z = z if cap is None else cap * jnp.tanh(z / cap)
+    lse = jax.nn.logsumexp(z, axis, keepdims=True)
+    along_classes = [-1 if a == axis % z.ndim else 1 for a in range(z.ndim)]
+    w: Any = 1 if weight is None else weight.astype(z.dtype).reshape(along_classes)
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        counts = mass = jnp.ones_like(lse)
+        loss = (w * labels * (lse - z)).sum(axis, keepdims=True)
+    else:
+        labels = jnp.expand_dims(labels, axis)
+        counts = labels != p["ignore_index"]
+        mass = counts if weight is None else counts * w.ravel()[labels]
+        loss = mass * (lse - jnp.take_along_axis(z, labels, axis, mode="clip"))
+    if smoothing:
+        prior = p["prior"].reshape(along_classes) if "prior" in p else 1 / z.shape[axis]
+        spread = (w * prior * (lse - z)).sum(axis, keepdims=True)
+        loss = (1 - smoothing) * loss + smoothing * counts * spread
+    mean = p["reduction"] == "mean"
+    loss = loss / mass.sum() if mean else loss
+    if p["z_loss"]:
+        loss += p["z_loss"] * counts * lse**2 / (counts.sum() if mean else 1)
+    return loss.squeeze(axis) if p["reduction"] == "none" else loss.sum()

@@ -1,0 +1,1 @@
+"""Times operators against their peers, and checks that the results agree."""

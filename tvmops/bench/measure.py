@@ -1,0 +1,57 @@
+"""The coordinator: gives each contender its turns, one at a time."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+
+from tvmops.bench.agreement import difference
+from tvmops.bench.contenders import COPY, OURS, Contender
+from tvmops.bench.result import Result
+from tvmops.bench.serve import Absent
+from tvmops.bench.task import Task
+from tvmops.bench.worker import Worker
+from tvmops.errors import UnavailableError
+
+# Many short turns, so that a change in the machine's speed falls on all contenders alike.
+ROUNDS = 7
+TURN_SECONDS = 0.1
+PAUSE_SECONDS = 0.03  # A thread pool spins for some milliseconds before it sleeps.
+
+
+@contextmanager
+def started(peers: Sequence[Contender], threads: int) -> Iterator[list[Worker]]:
+    """Yield the workers, ours first and the copy last, and end them however the block ends."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(Worker(c, threads))) for c in (OURS, *peers, COPY)]
+
+
+def measure(workers: Sequence[Worker], task: Task, round_done: Callable[[], None]) -> Result:
+    """Check each peer's results against ours, then take the median of each contender's turns."""
+    differences, absent = _prepare(workers, task)
+    ready = [worker for worker in workers if worker.contender.name not in absent]
+    turns: dict[str, list[float]] = {worker.contender.name: [] for worker in ready}
+    for _ in range(ROUNDS):
+        for worker in ready:
+            time.sleep(PAUSE_SECONDS)
+            worker.send(TURN_SECONDS)
+            turns[worker.contender.name].append(worker.receive())
+        round_done()
+    seconds = {name: statistics.median(times) for name, times in turns.items()}
+    return Result(task.workload, seconds, differences, absent)
+
+
+def _prepare(workers: Sequence[Worker], task: Task) -> tuple[dict[str, float], dict[str, Absent]]:
+    for worker in workers:  # Nothing is timed yet, so all may compile at once.
+        worker.send(task)
+    ours = workers[0].receive()
+    if isinstance(ours, Absent):
+        raise UnavailableError(f"{task.operator.__name__}: the benchmark's call {ours.reason}")
+    differences, absent = {}, {}
+    for worker in workers[1:]:
+        answer = worker.receive()
+        if isinstance(answer, Absent):
+            absent[worker.contender.name] = answer
+        elif worker.contender is not COPY:
+            differences[worker.contender.name] = difference(answer, ours)
+    return differences, absent
