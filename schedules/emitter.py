@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvmops.compiler.graph import Node, Operand, apply, const, intern, select
+from tvmops.compiler.graph import TRUE, Node, Operand, apply, const, intern, select
 from tvmops.runtime.dtypes import INDEX
 
 _ARITHMETIC = {
@@ -177,11 +177,17 @@ class Emitter:
             return _LOGIC[node.op][node.dtype != "bool"](*operands)
         return _ARITHMETIC[node.op](*operands)
 
+    def split(self, node: Node, lanes: int) -> list[Node]:
+        """Cut a vector into vectors of at most `lanes` lanes."""
+        if self.lanes(node) <= lanes:
+            return [node]
+        starts = range(0, self.lanes(node), lanes)
+        return [intern("lanes", node.dtype, (node,), range(i, i + lanes)) for i in starts]
+
     def fold(self, op: str, node: Node, lanes: int = 1) -> Node:
         """Combine the halves of a vector with `op` until it has `lanes` lanes."""
         while (half := self.lanes(node) // 2) >= lanes:
-            low, high = (range(start, start + half) for start in (0, half))
-            node = apply(op, *(intern("lanes", node.dtype, (node,), r) for r in (low, high)))
+            node = apply(op, *self.split(node, half))
         return node
 
     @contextmanager
@@ -203,6 +209,9 @@ class Emitter:
     @contextmanager
     def when(self, condition: Node) -> Iterator[None]:
         """Run the body only if a scalar condition holds."""
+        if condition is TRUE:
+            yield
+            return
         test = self.expr(condition)
         with self._block(conditional=True) as block:
             yield

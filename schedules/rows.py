@@ -59,6 +59,11 @@ class Rows:
         stores = (Store(s.buffer, s.axes, substitute(s.value, replacements)) for s in self.stores)
         return Rows(self.row, self.column, tuple(stores))
 
+    def switch(self) -> Node | None:
+        """Return a condition that the whole call shares and that every element would test."""
+        tests = (n.args[0] for n in self.nodes if n.op == "select" and self.column in n.axes)
+        return next((condition for condition in tests if not condition.axes), None)
+
     def guard(self) -> Node | None:
         """Return a condition without which a row needs no reduction, such as "is not ignored"."""
         for node in reversed(self.nodes):

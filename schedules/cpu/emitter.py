@@ -156,25 +156,29 @@ class CpuEmitter(Emitter):
     def store(self, *stores: Store) -> None:
         """Write each store's value at the current point. A null argument is not written."""
         for store in stores:
-            if store.buffer.temporary:
-                self.write(store.buffer, store.axes, store.value)
-            else:
-                with self.when(apply("ne", address_of(store.buffer), 0)):
-                    self.write(store.buffer, store.axes, store.value)
+            given = TRUE if store.buffer.temporary else apply("ne", address_of(store.buffer), 0)
+            with self.when(given):
+                self._write(store.buffer, store.axes, store.value, self.span)
 
-    def write(self, buffer: Buffer, indices: tuple[Node, ...], value: Node) -> None:
+    def save(self, place: Node, value: Node) -> None:
+        """Write all the lanes of `value` where the load `place` will find them."""
+        self._write(place.data, place.args, value, None)
+
+    def _write(
+        self, buffer: Buffer, indices: tuple[Node, ...], value: Node, span: Span | None
+    ) -> None:
         place, lanes = self._place(*self._locate(buffer, indices))
-        view, new, span = self._view(buffer), self.expr(_narrowed(value, buffer), lanes), self.span
-        if span and span.stale is not None and not buffer.temporary:
+        view, new = self._view(buffer), self.expr(_narrowed(value, buffer), lanes)
+        if span and span.stale is not None:
             # When a result overwrites an input, the stale lanes were computed from results.
             kept = tirx.Select(self.expr(span.fresh()), new, tirx.BufferLoad(view, [place]))
             new = tirx.if_then_else(self.expr(span.stale > 0), kept, new)
         self.add(tirx.BufferStore(view, new, [place]))
 
-    def prefetch(self, load: Node, ahead: Node, count: int) -> None:
-        """Ask for `count` elements, `ahead` of a load's, in the second-level cache."""
-        start = self._locate(load.data, load.args)[0] + ahead
-        view = self._view(load.data)
+    def prefetch(self, buffer: Buffer, at: tuple[Node, ...], ahead: Node, count: int) -> None:
+        """Ask for `count` elements, `ahead` of the one `at`, in the second-level cache."""
+        start = self._locate(buffer, at)[0] + ahead
+        view = self._view(buffer)
         for offset in range(0, count, CACHE_LINE * 8 // view.ty.dtype.dtype.bits):
             place = tirx.address_of(tirx.BufferLoad(view, [self.expr(start + offset)]))
             self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, 2, 1)))
@@ -212,7 +216,7 @@ class CpuEmitter(Emitter):
         return offset
 
     def _stride(self, buffer: Buffer, indices: tuple[Node, ...], axis: Node) -> Node | None:
-        """Return the constant distance between the lanes' elements along `axis`, if there is one."""
+        """Return the distance between the lanes' elements along `axis`, if it is constant."""
         places = [place for place, at in enumerate(indices) if at is axis]
         if len(places) != 1:
             return None

@@ -22,7 +22,7 @@ def schedule(nest: Nest, machine: Machine) -> Schedule | None:
     guard = rows.guard()
     needed = TRUE if guard is None else guard
     live = rows if guard is None else rows.replacing({guard: TRUE})
-    how = Sweep(machine.lanes, min(machine.unroll, 2))
+    how = Sweep(machine.lanes, machine.unroll)
     chunks, steps = Chunks(rows.row, rows.column, how), []
     while groups := reduction_groups(live.nodes):
         stores, live = _set_aside(live, groups[0])

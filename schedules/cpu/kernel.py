@@ -23,9 +23,10 @@ _BEGIN, _END = argument("@begin"), argument("@end")
 
 @dataclass(frozen=True)
 class Choice:
-    """A step, the rule that made it, and when it runs."""
+    """A step, the rule that made it, the rule's own condition, and when the step runs."""
 
     rule: str
+    condition: Node
     active: Node
     step: Step
 
@@ -37,7 +38,8 @@ def choose(program: Program, machine: Machine, rules: Mapping[str, Rule]) -> lis
         open_ = TRUE
         for name, rule in rules.items():
             if open_ is not FALSE and (schedule := rule(nest, machine)):
-                choices += [Choice(name, open_ & schedule.condition, s) for s in schedule.steps]
+                active = open_ & schedule.condition
+                choices += [Choice(name, schedule.condition, active, s) for s in schedule.steps]
                 open_ &= ~schedule.condition
     return choices
 

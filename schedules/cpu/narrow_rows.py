@@ -10,7 +10,7 @@ from tvmops.schedules.cpu.sweep import Sweep, vectors_of_task
 from tvmops.schedules.rows import as_rows
 
 # From here on, gathering a column costs more than the wide rule's folding.
-MOST_COLUMNS = 48
+MOST_COLUMNS = 96
 
 
 def schedule(nest: Nest, machine: Machine) -> Schedule | None:

@@ -26,21 +26,31 @@ class RowBody:
     def emit(self, emit: CpuEmitter, rows: Rows) -> None:
         guard = rows.guard()
         if guard is None:
-            self._passes(emit, rows)
+            self._switched(emit, rows)
             return
         if emit.lanes(guard) == 1:
             needed, live = guard, rows.replacing({guard: TRUE})
         else:
             needed, live = emit.fold("or", cast(guard, "int32")) > 0, rows
         with emit.when(needed):
-            self._passes(emit, live)
+            self._switched(emit, live)
         with emit.when(~needed):
             self._passes(emit, rows.replacing({guard: FALSE}))
+
+    def _switched(self, emit: CpuEmitter, rows: Rows) -> None:
+        """Give an option that is on or off for the whole call, such as smoothing, its own loops."""
+        switch = rows.switch()
+        if switch is None:
+            self._passes(emit, rows)
+            return
+        for condition, value in ((switch, TRUE), (~switch, FALSE)):
+            with emit.when(condition):
+                self._passes(emit, rows.replacing({switch: value}))
 
     def _passes(self, emit: CpuEmitter, rows: Rows) -> None:
         plan = passes(rows, self.saved)
         scratch = {node: _scratch(emit, rows, node) for each in plan for node in each.saves}
-        busiest = max(plan, key=_arithmetic, default=None)
+        busiest = max((p for p in plan if p.reductions), key=_arithmetic, default=None)
 
         def visit(current: Pass, span: Span) -> None:
             if current is busiest:
@@ -48,7 +58,7 @@ class RowBody:
             for node in current.reuses:
                 emit.bind(node, scratch[node])
             for node in current.saves:
-                emit.write(scratch[node].data, scratch[node].args, node)
+                emit.save(scratch[node], node)
             emit.store(*current.stores)
 
         for current in plan:

@@ -23,7 +23,9 @@ def schedule(nest: Nest, machine: Machine) -> Schedule | None:
 
     def fetch_next(emit: CpuEmitter, _: Span) -> None:
         for stream in rows.streams:
-            emit.prefetch(stream, const(VECTORS_AHEAD * lanes), lanes)
+            emit.prefetch(stream.data, stream.args, const(VECTORS_AHEAD * lanes), lanes)
+        for store in rows.element_stores:
+            emit.prefetch(store.buffer, store.axes, const(VECTORS_AHEAD * lanes), lanes)
 
     def task(emit: CpuEmitter, number: Node) -> None:
         emit.assume_adjacent_rows()

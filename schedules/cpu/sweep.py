@@ -1,12 +1,15 @@
 """The one loop that every CPU rule is built from: along an axis, reducing as it goes."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tvmops.compiler.graph import REDUCERS, Node, apply, ceil_div, const, minimum, select
+from tvmops.compiler.graph import REDUCERS, Node, apply, bits_as, ceil_div, const, minimum, select
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
+from tvmops.schedules.cpu.math import FORMATS
 from tvmops.schedules.emitter import Variable
 
 # Terms added plainly before their sum joins a compensated one. This bounds a sum's relative
@@ -38,13 +41,42 @@ class _Running:
 
     def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
         self.step = REDUCERS[reduction.op]
+        self._emit, self._lanes = emit, lanes
         self._value = Variable(emit, identity(reduction), lanes)
 
     def add(self, term: Node) -> None:
-        self._value.set(apply(self.step, term, self._value.get()))
+        self._update(self._value, self.step, term)
 
     def get(self) -> Node:
         return self._value.get()
+
+    def _update(self, variable: Variable, op: str, term: Node) -> None:
+        variable.set(apply(op, self._emit.fold(op, term, self._lanes), variable.get()))
+
+
+class _Extreme(_Running):
+    """A maximum or minimum. Noting NaN on the side takes half the time of passing it along."""
+
+    def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
+        super().__init__(emit, reduction, lanes)
+        self._saw_nan = Variable(emit, const(0, FORMATS[reduction.dtype].integer), lanes)
+
+    def add(self, term: Node) -> None:
+        self._update(self._value, "greater" if self.step == "max" else "lesser", term)
+        parts = [apply("isnan", part) for part in self._emit.split(term, self._lanes)]
+        flags = self._saw_nan.get()
+        self._saw_nan.set(
+            flags | select(functools.reduce(operator.or_, parts), const(-1, flags.dtype), 0)
+        )
+
+    def get(self) -> Node:
+        value, flags = self._value.get(), self._saw_nan.get()
+        return bits_as(bits_as(value, flags.dtype) | flags, value.dtype)  # All ones is a NaN.
+
+
+def _running(emit: CpuEmitter, reduction: Node, lanes: int) -> _Running:
+    extreme = reduction.op != "sum" and "float" in reduction.dtype
+    return (_Extreme if extreme else _Running)(emit, reduction, lanes)
 
 
 class _CompensatedSum(_Running):
@@ -88,17 +120,16 @@ def sweep(
         emit.enter(span)
         visit(span)
         for reduction, running in zip(reductions, into, strict=True):
-            term = select(span.fresh(), reduction.args[0], identity(reduction))
-            running.add(emit.fold(running.step, term, lanes))
+            running.add(select(span.fresh(), reduction.args[0], identity(reduction)))
 
     exact = [not how.short and r.op == "sum" and "float" in r.dtype for r in reductions]
     totals = [
-        (_CompensatedSum if wanted else _Running)(emit, reduction, lanes)
+        (_CompensatedSum if wanted else _running)(emit, reduction, lanes)
         for reduction, wanted in zip(reductions, exact, strict=True)
     ]
     if any(exact):
         with emit.loop(ceil_div(count, BLOCK), "block") as block:
-            parts = [_Running(emit, reduction, lanes) for reduction in reductions]
+            parts = [_running(emit, reduction, lanes) for reduction in reductions]
             with emit.loop(minimum(count - block * BLOCK, BLOCK)) as i:
                 step(Span(axis, begin + (block * BLOCK + i) * width, width), parts)
             for total, part in zip(totals, parts, strict=True):
@@ -109,7 +140,7 @@ def sweep(
 
     if width > 1:
         tail_lanes = how.lanes if how.overlap else 1
-        tails = [_Running(emit, reduction, tail_lanes) for reduction in reductions]
+        tails = [_running(emit, reduction, tail_lanes) for reduction in reductions]
         with emit.loop(ceil_div(end - rest, tail_lanes), "tail") as i:
             step(stepping_back(axis, rest + i * tail_lanes, end, tail_lanes), tails)
         for reduction, total, tail in zip(reductions, totals, tails, strict=True):

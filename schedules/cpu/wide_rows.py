@@ -1,6 +1,6 @@
 """Wide rows: a thread takes whole rows, with vectors along each, and reads memory once."""
 
-from tvmops.compiler.graph import Node
+from tvmops.compiler.graph import Node, const
 from tvmops.compiler.program import Nest
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.math import FUNCTIONS
@@ -17,7 +17,9 @@ def schedule(nest: Nest, machine: Machine) -> Schedule | None:
 
     def fetch_next(emit: CpuEmitter, span: Span) -> None:
         for stream in rows.streams:
-            emit.prefetch(stream, rows.column.extent, span.lanes)
+            emit.prefetch(stream.data, stream.args, rows.column.extent, span.lanes)
+        for store in rows.element_stores:
+            emit.prefetch(store.buffer, store.axes, const(0), span.lanes)
 
     def task(emit: CpuEmitter, row: Node) -> None:
         emit.assume_flat_rows()

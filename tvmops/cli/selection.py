@@ -111,7 +111,8 @@ def extra_inputs(operator: Declared[...], texts: Sequence[str] | None) -> dict[s
         name, _, dtype = text.partition(":")
         if name not in specs:
             raise InvalidArgumentError(
-                f"{operator.__name__}: --with names {name!r}, but must name one of {', '.join(specs)}."
+                f"{operator.__name__}: --with names {name!r}, but must name one of "
+                f"{', '.join(specs)}."
             )
         allowed = {"float": FLOATS, "int": (INDEX,), "labels": (INDEX, *FLOATS)}[specs[name].kind]
         if dtype and dtype not in allowed:

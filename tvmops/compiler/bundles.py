@@ -117,7 +117,8 @@ def _check_destination(folder: Path) -> None:
     has_modules = any(_MODULE_NAME.fullmatch(p.name) for p in folder.glob("*.so"))
     if path.exists() and not has_modules and b'"built_by": "tvmops' not in path.read_bytes():
         raise InvalidArgumentError(
-            f"{path}: this is not a bundle's manifest, and building would replace it. Choose another folder."
+            f"{path}: this is not a bundle's manifest, and building would replace it. "
+            "Choose another folder."
         )
 
 

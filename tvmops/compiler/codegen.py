@@ -31,15 +31,16 @@ def machine_for(job: Job) -> Machine:
     return Machine(width // item_size(job.variant.compute_type), unroll)
 
 
-def scheduled(job: Job) -> Any:
-    """Return the job's kernel as a TVM function."""
-    traced = program(job.operator, job.variant)
-    return kernel.function(traced, kernel.choose(traced, machine_for(job), RULES))
-
-
 def compiled(job: Job) -> Any:
-    """Return TVM's module of machine code. The kernel has a plain C interface."""
-    processor = {"mcpu": job.level} if job.level in X86_LEVELS else {}
+    """Return TVM's module of machine code for a job."""
+    traced = program(job.operator, job.variant)
+    function = kernel.function(traced, kernel.choose(traced, machine_for(job), RULES))
+    return machine_code(function, job.symbol, job.level)
+
+
+def machine_code(function: Any, symbol: str, level: str) -> Any:
+    """Compile a low-level function as it is, so that it keeps its plain C interface."""
+    processor = {"mcpu": level} if level in X86_LEVELS else {}
     target = tvm.target.Target({"kind": "llvm", **processor, **_LLVM})
-    function = scheduled(job).with_attr({"global_symbol": job.symbol, "target": target})
-    return tvm.get_global_func("target.build.llvm")(tvm.IRModule({job.symbol: function}), target)
+    module = tvm.IRModule({symbol: function.with_attr({"global_symbol": symbol, "target": target})})
+    return tvm.get_global_func("target.build.llvm")(module, target)

@@ -53,7 +53,7 @@ class Declared(Operator[P]):
         return part(self, "reference")(function)
 
     def samples(self, function: F) -> F:
-        """Give a function of a random generator, the axis sizes and a type: valid inputs by name."""
+        """Give a function from a random generator, the axis sizes and a type to valid inputs."""
         return part(self, "samples")(function)
 
 

@@ -5,6 +5,7 @@ keeps TVM's 200 MB out of a process that only calls operators.
 """
 
 import hashlib
+import io
 import os
 import pickle
 import subprocess
@@ -117,9 +118,10 @@ def serve() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    requests = io.BufferedReader(io.FileIO(0))
+    while requests.peek(1):
         try:
-            _compile(*pickle.load(sys.stdin.buffer))
+            _compile(*pickle.load(requests))
             answers.write(pickle.dumps(None))
         except Error as error:
             answers.write(pickle.dumps(error))

@@ -87,7 +87,8 @@ def check_c_compiler(subject: str) -> list[str]:
     named = f" at {os.environ['CC']!r}, which CC names" if os.environ.get("CC") else ""
     raise UnavailableError(
         f"{subject}: linking a kernel needs a C compiler, but none was found{named}. Install gcc "
-        "or clang (`apt install gcc` on Debian or Ubuntu), or load a bundle that was built elsewhere."
+        "or clang (`apt install gcc` on Debian or Ubuntu), or load a bundle that was built "
+        "elsewhere."
     )
 
 
@@ -109,5 +110,6 @@ def link(subject: str, objects: Sequence[Path], library: Path) -> None:
         reason = next((line for line in lines if "error" in line), lines[-1])
         raise UnavailableError(
             f"{subject}: the C compiler {command[0]} could not link a kernel ({reason}). Install "
-            "gcc or clang with the C library's headers (`apt install gcc libc6-dev` on Debian or Ubuntu)."
+            "gcc or clang with the C library's headers (`apt install gcc libc6-dev` on "
+            "Debian or Ubuntu)."
         )

@@ -16,6 +16,9 @@ _pointer_at = ctypes.c_size_t.from_address
 # An out-of-range index reads element 0 instead, so an empty array needs an element 0.
 _SPARE = np.zeros(8)
 
+_HUGE_PAGE = 2 << 20
+_FRESH_PAGES_FROM = 32 << 20  # Below this, malloc reuses memory that has been faulted in.
+
 
 def address(array: np.ndarray | None) -> int:
     """Return where an array's elements start, or 0 for None."""
@@ -56,6 +59,18 @@ def readable(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         clean = np.empty(array.shape, dtype)
         return np.minimum(array, np.iinfo(dtype).max, out=clean, casting="unsafe")
     return np.array(array, dtype, order="C")
+
+
+def allocate_like(array: np.ndarray) -> np.ndarray:
+    """Return memory for a result. A large one lies wholly on huge pages, where there are any.
+
+    NumPy asks for huge pages, but its two ends fall on small ones, whose faults can take a fifth
+    of a call.
+    """
+    if array.nbytes < _FRESH_PAGES_FROM:
+        return np.empty(array.shape, array.dtype)
+    block = np.empty((-(-array.nbytes // _HUGE_PAGE) + 1) * _HUGE_PAGE, np.uint8)
+    return np.ndarray(array.shape, array.dtype, block, -address(block) % _HUGE_PAGE)
 
 
 def check_out(

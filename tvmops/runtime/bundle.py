@@ -58,7 +58,7 @@ class Bundle:
                 return modules[level]
         raise UnavailableError(
             f"{self._folder}: the bundle has code for {', '.join(modules)}, but this processor "
-            f"runs {', '.join(levels)}. Build it on a machine like this one, with `--target native`."
+            f"runs {', '.join(levels)}. Build it on such a machine, with `--target native`."
         )
 
     def _build_command(self, wanted: Variant, inputs: set[str]) -> str:
@@ -92,7 +92,8 @@ class BundledOperator(Operator[...]):
                 return kernel
         command = self._bundle._build_command(variant, set(self._names))
         raise UnavailableError(
-            f"{self.__name__}: the bundle has no kernel for {variant}. To include it, run `{command}`."
+            f"{self.__name__}: the bundle has no kernel for {variant}. To include it, "
+            f"run `{command}`."
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tvmops.errors import CallError, InvalidArgumentError
 from tvmops.runtime import faults
-from tvmops.runtime.arrays import address, as_array, check_out, readable
+from tvmops.runtime.arrays import address, allocate_like, as_array, check_out, readable
 from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.plan import Layout, Plan, make_plan
@@ -151,7 +151,7 @@ class Operator(Generic[P]):
             gradients[plan.wrt[0]] = self._out_buffer(plan, arrays, clean, upstream, out)
         else:
             for position in plan.wrt:
-                gradients[position] = np.empty_like(clean[position])
+                gradients[position] = allocate_like(clean[position])
         value = self._launch(plan, arrays, clean, upstream, gradients)
         if out is None:
             return value, tuple([gradients[position] for position in plan.wrt])
@@ -205,7 +205,7 @@ class Operator(Generic[P]):
 _ONE = {np.dtype(name): np.ones((), name) for name in ("float32", "float64")}
 
 
-def _clean(plan: Plan, arrays: Arrays) -> Arrays:
+def _clean(plan: Plan, arrays: Arrays) -> list[Any]:
     return [
         stand_in if array is None or dtype is None else readable(array, dtype)
         for array, dtype, stand_in in zip(arrays, plan.dtypes, plan.stand_ins, strict=True)

@@ -1,11 +1,13 @@
 """The instruction-set levels that CPU code is built for, and those that this processor runs."""
 
+import contextlib
 import functools
 import platform
+from pathlib import Path
 
 # NumPy asks the processor itself and checks that the system saves the wide registers. Model
 # names are no guide, because virtual machines misreport them.
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[attr-defined]
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 _V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
@@ -32,3 +34,12 @@ def portable_levels() -> tuple[str, ...]:
         if baseline in X86_LEVELS
         else (baseline,)
     )
+
+
+def model_name() -> str:
+    """Return the processor's name, for reports."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -27,7 +27,8 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """Return the most threads that a CPU kernel may use.
 
-    The default is TVMOPS_NUM_THREADS, else OMP_NUM_THREADS, else the cores that the process may use.
+    The default is TVMOPS_NUM_THREADS, else OMP_NUM_THREADS, else the cores that the process
+    may use.
     """
     return _count or _default_count()
 

@@ -1,0 +1,31 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with `make PYTHON=python3.12`.
+PYTHON ?= python3
+BIN := .venv/bin
+BUNDLE := build/kernels
+
+.PHONY: demo test bench perplexity
+
+demo: .venv/base.installed
+	$(BIN)/tvmops build -o $(BUNDLE)
+	$(BIN)/tvmops check --bundle $(BUNDLE)
+	$(BIN)/tvmops bench --bundle $(BUNDLE) --shape 512x50257 --shape 8192x1000 --shape 128x10
+
+test: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+bench: .venv/dev.installed .venv/bench.installed
+	$(BIN)/tvmops bench
+
+perplexity: .venv/dev.installed .venv/examples.installed
+	$(BIN)/tvmops build -o $(BUNDLE) --target native --dtype float32
+	$(BIN)/python examples/perplexity.py --bundle $(BUNDLE)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@

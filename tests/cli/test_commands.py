@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import tvmops
+from tvmops.check import compare
+from tvmops.cli import main
+from tvmops.runtime.processor import runnable_levels
+
+OP = "softmax_with_cross_entropy"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["tvmops", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_list(command):
+    status, out, _ = command("list", "--json")
+    assert status == 0
+    assert {"name": OP, "gradients": ["logits", "labels"]}.items() <= json.loads(out)[0].items()
+    assert f"{OP}(logits, labels, *, weight=None" in command("list")[1]
+
+
+def test_info_names_what_is_missing(command, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    report = json.loads(command("info", "--json")[1])
+    assert report["versions"]["tvmops"] == tvmops.__version__
+    assert report["processor"]["levels"] == list(runnable_levels())
+    assert "Install gcc" in report["missing"][-1]
+    assert "Install gcc" in command("info")[1]
+
+
+@pytest.mark.parametrize(
+    ("stage", "text"), [("te", '"d_logits"'), ("schedule", "# wide_rows"), ("source", ".text")]
+)
+def test_show(command, stage, text):
+    status, out, _ = command("show", OP, "--stage", stage, "--with", "weight", "--set", "softcap=9")
+    assert status == 0
+    assert "float32 weight, softcap" in out.splitlines()[0]
+    assert text in out
+
+
+def test_check_covers_every_type(command):
+    status, out, _ = command("check", "--json", "--seed", 3)
+    checks = json.loads(out)["checks"]
+    assert status == 0
+    assert {check["dtype"] for check in checks} == {"float32", "float64", "float16", "bfloat16"}
+    assert all(check["calls"] and 0 < check["error_over_limit"] <= 1 for check in checks)
+
+
+def test_check_of_a_bundle_needs_no_tvm(bundle_folder):
+    code = "import sys; sys.modules['tvm'] = None; from tvmops.cli import main; main()"
+    words = [sys.executable, "-c", code, "check", "--bundle", bundle_folder]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert "10 of 10 checks passed" in done.stdout
+
+
+def test_a_failed_check_exits_with_1(command, bundle_folder, monkeypatch):
+    monkeypatch.setitem(compare.LOSS_TOLERANCE, "float32", 1e-12)
+    status, out, _ = command("check", "--bundle", bundle_folder)
+    assert status == 1
+    assert "FAILED" in out
+    assert "times the limit" in out
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["show", "nothing"], "there is no such operator"),
+        (["show", OP, "--set", "softcap=-1"], "softcap is -1"),
+        (["show", OP, "--set", "colour=red"], "no argument named colour"),
+        (["show", OP, "--with", "labels:int3"], "'int3'"),
+        (["build", "-o", "unused", "--dtype", "int8"], "--dtype"),
+        (["build", "-o", "unused", "--target", "abacus"], "--target"),
+        (["build", "-o", __file__], "cannot be written"),
+        (["check", "--device", "abacus"], "--device"),
+        (["build"], "Missing option"),
+    ],
+)
+def test_wrong_usage_exits_with_2_and_a_message(command, words, text):
+    status, _, err = command(*words)
+    assert status == 2
+    assert text in err

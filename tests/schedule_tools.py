@@ -1,0 +1,49 @@
+"""Compiles with chosen rules and vector widths, and runs programs that no operator declares."""
+
+import struct
+import tempfile
+from pathlib import Path
+
+from tvmops.compiler import codegen, toolchain
+from tvmops.compiler.graph import TRUE, argument, const, substitute
+from tvmops.compiler.trace import program
+from tvmops.runtime.arrays import address
+from tvmops.runtime.library import Kernel, open_library
+from tvmops.runtime.operator import Operator
+from tvmops.runtime.processor import runnable_levels
+from tvmops.schedules.cpu import RULES, kernel
+
+
+def compile_program(traced, machine, level=None, rules=RULES, variant=None):
+    function = kernel.function(traced, kernel.choose(traced, machine, rules))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        module = codegen.machine_code(function, "kernel", level or runnable_levels()[0])
+        module.write_to_file(str(folder / "kernel.o"))
+        toolchain.link("test", [folder / "kernel.o"], folder / "kernel.so")
+        return Kernel(open_library(folder / "kernel.so"), "kernel", variant)
+
+
+def run(compiled, *arguments):
+    words = [a if isinstance(a, int) else address(a) for a in arguments]
+    assert compiled.run(struct.pack(f"{len(words)}q", *words))
+
+
+def active_rules(traced, machine, **sizes):
+    known = {argument(name): const(size) for name, size in sizes.items()}
+    choices = kernel.choose(traced, machine, RULES)
+    return {choice.rule for choice in choices if substitute(choice.active, known) is TRUE}
+
+
+class Scheduled(Operator):
+    """An operator compiled for a given machine, level and set of rules."""
+
+    def __init__(self, declared, machine, level=None, rules=RULES):
+        super().__init__(declared._signature)
+        self._how, self._declared, self._kernels = (machine, level, rules), declared, {}
+
+    def _kernel(self, variant):
+        if variant not in self._kernels:
+            traced = program(self._declared, variant)
+            self._kernels[variant] = compile_program(traced, *self._how, variant)
+        return self._kernels[variant]
