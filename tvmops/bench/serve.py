@@ -5,6 +5,7 @@ import importlib.util
 import os
 import pickle
 import pkgutil
+import signal
 import statistics
 import time
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Absent:
 
 def serve() -> None:
     """Answer a `Task` with its results, and a number of seconds with a time, until input ends."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly if the coordinator is gone.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not get among the answers.
     requests = os.fdopen(0, "rb")

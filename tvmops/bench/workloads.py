@@ -65,8 +65,8 @@ def check_size(work: Workload, processes: int) -> None:
         raise InvalidArgumentError(f"--shape: {describe(work)} has no elements to time.")
     if needed > memory:
         raise InvalidArgumentError(
-            f"--shape: {describe(work)} needs at least {needed / 2**30:.3g} GiB for {processes} "
-            f"contenders, but this machine has {memory / 2**30:.3g} GiB. Give a smaller shape."
+            f"--shape: {describe(work)} needs at least {needed / 2**30:.1f} GiB for {processes} "
+            f"contenders, but this machine has {memory / 2**30:.1f} GiB. Give a smaller shape."
         )
 
 
