@@ -1,0 +1,31 @@
+"""Runs Python code in a fresh process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import tvmops
+
+PACKAGE = Path(tvmops.__file__).parent
+NO_TVM = "import sys; sys.modules['tvm'] = None"
+SMALL_CALL = """
+    import numpy as np, tvmops
+    value = tvmops.softmax_with_cross_entropy(np.zeros((2, 4), np.float32), [0, 3])
+    assert abs(value - np.log(4)) < 1e-5, value
+"""
+
+
+def run_python(*blocks, package=PACKAGE, **variables):
+    """Run the blocks of code in order and return what they print. None unsets a variable."""
+    environment = os.environ | {
+        "PYTHONPATH": f"{package.parent}{os.pathsep}{Path(__file__).parent}"
+    }
+    environment = {k: str(v) for k, v in (environment | variables).items() if v is not None}
+    command = [sys.executable, "-P", "-c", "\n".join(map(textwrap.dedent, blocks))]
+    done = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=300, check=False
+    )
+    assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}{done.stderr}"
+    return done.stdout.strip()
