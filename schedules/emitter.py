@@ -1,5 +1,6 @@
 """Writes graph nodes and loops as TVM statements, each value once and in its outermost loop."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvmops.compiler.graph import TRUE, Node, Operand, apply, const, intern, select
+from tvmops.compiler.graph import GAP, TRUE, Node, Operand, Store, apply, const, intern, select
 from tvmops.runtime.dtypes import INDEX
 
 _ARITHMETIC = {
@@ -79,7 +80,7 @@ def sequence(statements: list[Any]) -> Any:
     return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)
 
 
-class Emitter:
+class Emitter(ABC):
     """Builds one function body. A target's subclass adds arguments, memory and math functions.
 
     TVM's expression classes are used directly and its simplifier never runs, because it rewrites
@@ -130,16 +131,17 @@ class Emitter:
         """Give an expression a name, in the block at `depth`."""
         if depth:  # What varies in a loop stays under the conditions that guard it.
             depth = max([depth, *(i for i, block in enumerate(self.blocks) if block.conditional)])
-        if dtype == "bool":  # TVM gives a vector of these less room than it writes.
-            return Value(expr, lanes, depth)
-        # A one-element buffer becomes a register. TVM would analyse a `Bind`, which is slow, and
-        # raises on a comparison of vectors.
-        register = flat_buffer(name, vector_type(dtype, lanes), 1, 64)
-        self.blocks[depth].statements += [
-            tirx.AllocBuffer(register),
-            tirx.BufferStore(register, expr, [0]),
-        ]
-        return Value(tirx.BufferLoad(register, [0]), lanes, depth)
+        statements, named = self.name(expr, dtype, lanes, name)
+        self.blocks[depth].statements += statements
+        return Value(named, lanes, depth)
+
+    @abstractmethod
+    def name(self, expr: Any, dtype: str, lanes: int, name: str) -> tuple[list[Any], Any]:
+        """Return statements that evaluate an expression, and the way to refer to its value."""
+
+    @abstractmethod
+    def store(self, *stores: Store) -> None:
+        """Write each store's value at the current point. A null argument is not written."""
 
     def expand(self, node: Node) -> Node | None:
         """Return `node` in terms of simpler operations, or None if `lower` handles it."""
@@ -147,6 +149,8 @@ class Emitter:
             a, b = node.args
             plain = apply("greater" if node.op == "max" else "lesser", a, b)
             return select(apply("isnan", a), a, plain) if "float" in node.dtype else plain
+        if node.op == GAP:
+            return node.args[0]
         if node.op == "ne":  # TVM's own is false for NaN.
             return ~apply("eq", *node.args)
         return None

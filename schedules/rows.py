@@ -3,8 +3,19 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tvmops.compiler.graph import BOOL, FALSE, Node, Store, argument, const, substitute, walk
-from tvmops.compiler.program import Nest
+from tvmops.compiler.graph import (
+    BOOL,
+    FALSE,
+    TRUE,
+    Node,
+    Store,
+    argument,
+    const,
+    load,
+    substitute,
+    walk,
+)
+from tvmops.compiler.program import Nest, temporary
 from tvmops.runtime.signature import INNER
 
 
@@ -46,6 +57,13 @@ class Rows:
         return [n for n in self.nodes if n.op == "load" and n.args == (self.row, self.column)]
 
     @property
+    def gathers(self) -> list[Node]:
+        """The loads of one element for each row from an input that a result may overwrite."""
+        return [
+            n for n in self.nodes if n.op == "load" and n.data.reusable and n.axes == {self.row}
+        ]
+
+    @property
     def inner(self) -> Node:
         """The distance in memory between a row's elements."""
         buffers = [n.data for n in self.nodes if n.op == "load"] + [s.buffer for s in self.stores]
@@ -59,10 +77,17 @@ class Rows:
         stores = (Store(s.buffer, s.axes, substitute(s.value, replacements)) for s in self.stores)
         return Rows(self.row, self.column, tuple(stores))
 
-    def switch(self) -> Node | None:
-        """Return a condition that the whole call shares and that every element would test."""
-        tests = (n.args[0] for n in self.nodes if n.op == "select" and self.column in n.axes)
-        return next((condition for condition in tests if not condition.axes), None)
+    def set_aside(self, nodes: Iterable[Node]) -> tuple[list[Store], "Rows"]:
+        """Return stores of one value for each row, and the rows that load those values instead."""
+        stores = [temporary("row_value", (self.row,), node) for node in nodes]
+        return stores, self.replacing({s.value: load(s.buffer, s.axes) for s in stores})
+
+    def cases(self) -> list[tuple[Node, "Rows"]]:
+        """Return conditions with the rows that they leave: first the full work, then any other."""
+        guard = self.guard()
+        if guard is None:
+            return [(TRUE, self)]
+        return [(guard, self.replacing({guard: TRUE})), (~guard, self.replacing({guard: FALSE}))]
 
     def guard(self) -> Node | None:
         """Return a condition without which a row needs no reduction, such as "is not ignored"."""
@@ -86,6 +111,18 @@ def as_rows(nest: Nest) -> Rows | None:
     if len(columns) != 1 or any(node.axes != {row} for node in reductions):
         return None
     return Rows(row, columns.pop(), nest.stores)
+
+
+def switches(nodes: Iterable[Node], along: Node) -> list[tuple[Node, dict[Node, Node]]]:
+    """Split on a condition that the whole call shares and that each element would test.
+
+    That gives an option such as smoothing its own loops. Each case is a condition, and the
+    replacements that hold under it.
+    """
+    for node in nodes:
+        if node.op == "select" and along in node.axes and not (test := node.args[0]).axes:
+            return [(test, {test: TRUE}), (~test, {test: FALSE})]
+    return [(TRUE, {})]
 
 
 def reduction_groups(nodes: Iterable[Node]) -> list[list[Node]]:

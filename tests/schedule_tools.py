@@ -11,11 +11,12 @@ from tvmops.runtime.arrays import address
 from tvmops.runtime.library import Kernel, open_library
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
+from tvmops.schedules.choice import choose
 from tvmops.schedules.cpu import RULES, kernel
 
 
 def compile_program(traced, machine, level=None, rules=RULES, variant=None):
-    function = kernel.function(traced, kernel.choose(traced, machine, rules))
+    function = kernel.function(traced, choose(traced, rules, machine))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         module = codegen.machine_code(function, "kernel", level or runnable_levels()[0])
@@ -31,7 +32,7 @@ def run(compiled, *arguments):
 
 def active_rules(traced, machine, **sizes):
     known = {argument(name): const(size) for name, size in sizes.items()}
-    choices = kernel.choose(traced, machine, RULES)
+    choices = choose(traced, RULES, machine)
     return {choice.rule for choice in choices if substitute(choice.active, known) is TRUE}
 
 

@@ -1,7 +1,8 @@
 """Shares a long axis among threads, in chunks whose size does not depend on the threads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tvmops.compiler.graph import (
     TRUE,
@@ -13,11 +14,14 @@ from tvmops.compiler.graph import (
     load,
     minimum,
     reduce,
+    substitute,
+    walk,
 )
 from tvmops.compiler.program import temporary
-from tvmops.schedules.cpu.emitter import CpuEmitter
+from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.schedule import Step
 from tvmops.schedules.cpu.sweep import Sweep, sweep
+from tvmops.schedules.rows import switches
 
 CHUNK = 8192
 
@@ -61,16 +65,33 @@ class Chunks:
 
         return Step(self._rows, self._rows * self._chunk.extent, task)
 
-    def reduce(self, stores: Sequence[Store], guard: Node = TRUE) -> list[Step]:
-        """Return steps that store reductions: first of each chunk, then of the chunks in order."""
+    def reduce(
+        self, stores: Sequence[Store], guard: Node = TRUE, beside: Sequence[Store] = ()
+    ) -> list[Step]:
+        """Return steps that store reductions: first of each chunk, then of the chunks in order.
+
+        The elements in `beside` are stored on the way.
+        """
         reductions = [store.value for store in stores]
         parts = [temporary("parts", (*self._outer, self._chunk), r) for r in reductions]
         totals = [reduce(p.value.op, load(p.buffer, p.axes), self._chunk) for p in parts]
 
+        def store_beside(emit: CpuEmitter, left: Sequence[Node], _: Span) -> None:
+            for reduction in left:  # First, because a store may overwrite what they read.
+                emit.value(reduction.args[0])
+            for store in beside:
+                emit.value(store.value)
+            emit.store(*beside)
+
         def reduce_chunk(emit: CpuEmitter, bounds: tuple[Node, Node]) -> None:
-            with emit.when(guard):
-                sweep(emit, self.along, self.how, reductions, bounds=bounds)
-                emit.store(*parts)
+            for setting, known in switches(walk(reductions), self.along):
+                with emit.when(guard & setting):
+                    here = [replace(part, value=substitute(part.value, known)) for part in parts]
+                    left = [node for node in walk(part.value for part in here) if node.is_reduction]
+                    sweep(
+                        emit, self.along, self.how, left, partial(store_beside, emit, left), bounds
+                    )
+                    emit.store(*here)
 
         def combine(emit: CpuEmitter) -> None:
             with emit.when(guard):

@@ -21,10 +21,10 @@ from tvmops.compiler.graph import (
     minimum,
     select,
 )
-from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.signature import INNER
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_type, vector_type
+from tvmops.schedules.memory import address_of, in_bounds, offset
 
 CACHE_LINE = 64
 THREAD = argument("@thread")  # In a step: which thread this is.
@@ -55,10 +55,6 @@ class Span:
         if self.stale is None:
             return TRUE
         return iota(self.lanes, "int32") >= cast(self.stale, "int32")
-
-
-def address_of(buffer: Buffer) -> Node:
-    return intern("address", INDEX, (), buffer)
 
 
 def _storage(buffer: Buffer) -> str:
@@ -115,6 +111,15 @@ class CpuEmitter(Emitter):
                 return self._spans[depth][1]
         return None
 
+    def name(self, expr: Any, dtype: str, lanes: int, name: str) -> tuple[list[Any], Any]:
+        if dtype == "bool":  # TVM gives a vector of these less room than it writes.
+            return [], expr
+        # A one-element buffer becomes a register. TVM would analyse a `Bind`, which is slow, and
+        # raises on a comparison of vectors.
+        register = flat_buffer(name, vector_type(dtype, lanes), 1, CACHE_LINE)
+        statements = [tirx.AllocBuffer(register), tirx.BufferStore(register, expr, [0])]
+        return statements, tirx.BufferLoad(register, [0])
+
     def expand(self, node: Node) -> Node | None:
         if node.op in FUNCTIONS:
             return FUNCTIONS[node.op](*node.args)
@@ -154,7 +159,6 @@ class CpuEmitter(Emitter):
         return result
 
     def store(self, *stores: Store) -> None:
-        """Write each store's value at the current point. A null argument is not written."""
         for store in stores:
             given = TRUE if store.buffer.temporary else apply("ne", address_of(store.buffer), 0)
             with self.when(given):
@@ -179,8 +183,8 @@ class CpuEmitter(Emitter):
         """Ask for `count` elements, `ahead` of the one `at`, in the second-level cache."""
         start = self._locate(buffer, at)[0] + ahead
         view = self._view(buffer)
-        for offset in range(0, count, CACHE_LINE * 8 // view.ty.dtype.dtype.bits):
-            place = tirx.address_of(tirx.BufferLoad(view, [self.expr(start + offset)]))
+        for line in range(0, count, CACHE_LINE * 8 // view.ty.dtype.dtype.bits):
+            place = tirx.address_of(tirx.BufferLoad(view, [self.expr(start + line)]))
             self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, 2, 1)))
 
     def _read(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
@@ -191,10 +195,7 @@ class CpuEmitter(Emitter):
 
         An index out of range gives offset 0, so that no data can make a kernel read out of bounds.
         """
-        inside = TRUE
-        for at, size in zip(indices, buffer.shape, strict=True):
-            if not (buffer.temporary or (at.op == "axis" and at.extent is size)):
-                inside &= (at >= 0) & (at < size)
+        inside = in_bounds(buffer, indices)
         span = self.span
         if span and indices and indices[-1] is span.lane:
             return self._offset(buffer, (*indices[:-1], const(0))), const(1), span.lane
@@ -207,13 +208,7 @@ class CpuEmitter(Emitter):
         return (select(inside, start + stride * span.lane, 0),)
 
     def _offset(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
-        if buffer.interleaved:
-            (row, column), inner = indices, self._inner
-            return row // inner * buffer.shape[1] * inner + row % inner + column * inner
-        offset = const(0)
-        for at, size in zip(indices, buffer.shape, strict=True):
-            offset = at if offset is const(0) else offset * size + at
-        return offset
+        return offset(buffer, indices, self._inner)
 
     def _stride(self, buffer: Buffer, indices: tuple[Node, ...], axis: Node) -> Node | None:
         """Return the distance between the lanes' elements along `axis`, if it is constant."""

@@ -3,45 +3,21 @@
 compiler/launcher.c describes the function's interface, and calls it.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tvm import ir, tirx
 
 from tvmops.compiler.graph import FALSE, TRUE, Buffer, Node, argument, const, select
-from tvmops.compiler.program import FAULTS, Program, nests
+from tvmops.compiler.program import FAULTS, Program
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.dtypes import INDEX, item_size
+from tvmops.schedules.choice import Choice
 from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter
-from tvmops.schedules.cpu.schedule import Machine, Rule, Step
+from tvmops.schedules.cpu.schedule import Step
 from tvmops.schedules.emitter import flat_buffer, index, pointer_type, sequence
 
 PLAN_WORDS = 1024  # The same as in compiler/launcher.c.
 _BEGIN, _END = argument("@begin"), argument("@end")
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A step, the rule that made it, the rule's own condition, and when the step runs."""
-
-    rule: str
-    condition: Node
-    active: Node
-    step: Step
-
-
-def choose(program: Program, machine: Machine, rules: Mapping[str, Rule]) -> list[Choice]:
-    """Offer each nest to each rule. At run time, the first whose condition holds does the work."""
-    choices = []
-    for nest in nests(program):
-        open_ = TRUE
-        for name, rule in rules.items():
-            if open_ is not FALSE and (schedule := rule(nest, machine)):
-                active = open_ & schedule.condition
-                choices += [Choice(name, schedule.condition, active, s) for s in schedule.steps]
-                open_ &= ~schedule.condition
-    return choices
 
 
 class _Function:
@@ -66,13 +42,13 @@ class _Function:
         _, begin, end, thread = self.numbers
         return CpuEmitter({_BEGIN: begin, _END: end, THREAD: thread, THREADS: thread}, word)
 
-    def step(self, choice: Choice) -> Any:
+    def step(self, choice: Choice[Step]) -> Any:
         emit = self.emitter(choice.active)
         with emit.loop(_END - _BEGIN, choice.rule) as task:
             choice.step.body(emit, _BEGIN + task)
         return emit.body()
 
-    def plan(self, choices: list[Choice]) -> Any:
+    def plan(self, choices: list[Choice[Step]]) -> Any:
         sizes = [const(8)]  # The count of faults is always there, and always first.
         for buffer, used in self.temporaries.items():
             if buffer.name != FAULTS:
@@ -91,7 +67,7 @@ class _Function:
         return emit.body()
 
 
-def function(program: Program, choices: list[Choice]) -> Any:
+def function(program: Program, choices: list[Choice[Step]]) -> Any:
     """Return the kernel as a low-level TVM function."""
     parts = _Function(program.slots)
     bodies = dict(enumerate(parts.step(choice) for choice in choices))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tvmops.compiler.graph import Node, Operand, apply, bits_as, cast, const, select
+from tvmops.compiler.graph import GAP, Node, Operand, apply, bits_as, cast, const, select
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,16 @@ def _split(x: Node) -> tuple[Node, Node]:
     """
     form = FORMATS[x.dtype]
     lowest, highest = (1 - form.bias) * math.log(2), (form.bias + 1.25) * math.log(2)
-    x = apply("lesser", highest, apply("greater", lowest, x))
+    # A gap is never positive, and was rounded by more than one part of ln(2) leaves out.
+    is_gap = x.op == GAP
+    r = apply("greater", lowest, x)
+    r = r if is_gap else apply("lesser", highest, r)
     # Adding this rounds to an integer, and leaves h's exponent field in the lowest bits.
     rounder = 1.5 * 2**form.fraction_bits + form.bias - 1
-    rounded = _fma(x, 1 / math.log(2), rounder)
+    rounded = _fma(r, 1 / math.log(2), rounder)
     n = rounded - rounder
-    r = _fma(n, -form.ln2[1], _fma(n, -form.ln2[0], x))
+    for piece in (math.log(2),) if is_gap else form.ln2:
+        r = _fma(n, -piece, r)
     return r, bits_as(bits_as(rounded, form.integer) << form.fraction_bits, x.dtype)
 
 

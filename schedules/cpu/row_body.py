@@ -4,11 +4,11 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 
-from tvmops.compiler.graph import FALSE, TRUE, Buffer, Node, cast, ceil_div, const, load, minimum
+from tvmops.compiler.graph import Buffer, Node, cast, ceil_div, const, load, minimum
 from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter, Span
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.sweep import Sweep, sweep
-from tvmops.schedules.rows import Pass, Rows, passes
+from tvmops.schedules.rows import Pass, Rows, passes, switches
 
 
 @dataclass(frozen=True)
@@ -24,28 +24,15 @@ class RowBody:
     fetch_next: Callable[[CpuEmitter, Span], None] = lambda emit, span: None
 
     def emit(self, emit: CpuEmitter, rows: Rows) -> None:
-        guard = rows.guard()
-        if guard is None:
-            self._switched(emit, rows)
-            return
-        if emit.lanes(guard) == 1:
-            needed, live = guard, rows.replacing({guard: TRUE})
-        else:
-            needed, live = emit.fold("or", cast(guard, "int32")) > 0, rows
-        with emit.when(needed):
-            self._switched(emit, live)
-        with emit.when(~needed):
-            self._passes(emit, rows.replacing({guard: FALSE}))
-
-    def _switched(self, emit: CpuEmitter, rows: Rows) -> None:
-        """Give an option that is on or off for the whole call, such as smoothing, its own loops."""
-        switch = rows.switch()
-        if switch is None:
-            self._passes(emit, rows)
-            return
-        for condition, value in ((switch, TRUE), (~switch, FALSE)):
+        cases = rows.cases()
+        if emit.lanes(guard := cases[0][0]) > 1:  # A vector of rows is skipped only as a whole.
+            needed = emit.fold("or", cast(guard, "int32")) > 0
+            cases = [(needed, rows), (~needed, cases[1][1])]
+        for condition, case in cases:
             with emit.when(condition):
-                self._passes(emit, rows.replacing({switch: value}))
+                for setting, known in switches(case.nodes, case.column):
+                    with emit.when(setting):
+                        self._passes(emit, case.replacing(known))
 
     def _passes(self, emit: CpuEmitter, rows: Rows) -> None:
         plan = passes(rows, self.saved)

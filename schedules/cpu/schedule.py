@@ -1,10 +1,11 @@
 """What a CPU rule is given, and what it returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvmops.compiler.graph import Node
 from tvmops.compiler.program import Nest
+from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter
 
 
@@ -28,12 +29,4 @@ class Step:
     body: Callable[[CpuEmitter, Node], None]
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Steps that compute a nest, for the run-time sizes at which `condition` holds."""
-
-    condition: Node
-    steps: Sequence[Step]
-
-
-Rule = Callable[[Nest, Machine], Schedule | None]
+Rule = Callable[[Nest, Machine], Schedule[Step] | None]

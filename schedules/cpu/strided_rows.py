@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from tvmops.compiler.graph import Node, const, maximum
 from tvmops.compiler.program import Nest
+from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.row_body import RowBody
-from tvmops.schedules.cpu.schedule import Machine, Schedule, Step
+from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep, vectors_of_task
 from tvmops.schedules.rows import as_rows
 
@@ -14,7 +15,7 @@ LANES = 16  # One cache line of float32: the rows' columns may be far apart and 
 VECTORS_AHEAD = 4
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule | None:
+def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
     rows = as_rows(nest)
     if rows is None or rows.inner is const(1):
         return None

@@ -1,13 +1,22 @@
 """The one loop that every CPU rule is built from: along an axis, reducing as it goes."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tvmops.compiler.graph import REDUCERS, Node, apply, bits_as, ceil_div, const, minimum, select
+from tvmops.compiler.graph import (
+    REDUCERS,
+    Node,
+    apply,
+    bits_as,
+    ceil_div,
+    const,
+    identity,
+    minimum,
+    select,
+)
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.math import FORMATS
 from tvmops.schedules.emitter import Variable
@@ -29,11 +38,6 @@ class Sweep:
     unroll: int = 1
     overlap: bool = False
     short: bool = False
-
-
-def identity(reduction: Node) -> Node:
-    limit = math.inf if "float" in reduction.dtype else 2**63 - 1
-    return const({"sum": 0, "amax": -limit, "amin": limit}[reduction.op], reduction.dtype)
 
 
 class _Running:

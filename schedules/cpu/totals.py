@@ -2,12 +2,13 @@
 
 from tvmops.compiler.graph import TRUE
 from tvmops.compiler.program import Nest
+from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.chunks import Chunks
-from tvmops.schedules.cpu.schedule import Machine, Schedule
+from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule | None:
+def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
     first = nest.stores[0]
     if first.axes or not first.value.is_reduction:
         return None

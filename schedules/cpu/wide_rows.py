@@ -2,15 +2,16 @@
 
 from tvmops.compiler.graph import Node, const
 from tvmops.compiler.program import Nest
+from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.row_body import RowBody
-from tvmops.schedules.cpu.schedule import Machine, Schedule, Step
+from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep
 from tvmops.schedules.rows import as_rows
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule | None:
+def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
     rows = as_rows(nest)
     if rows is None:
         return None

@@ -8,6 +8,7 @@ from tvmops.compiler.jobs import Job
 from tvmops.compiler.trace import program
 from tvmops.runtime.dtypes import item_size
 from tvmops.runtime.processor import X86_LEVELS
+from tvmops.schedules.choice import choose
 from tvmops.schedules.cpu import RULES, kernel
 from tvmops.schedules.cpu.schedule import Machine
 
@@ -34,7 +35,7 @@ def machine_for(job: Job) -> Machine:
 def compiled(job: Job) -> Any:
     """Return TVM's module of machine code for a job."""
     traced = program(job.operator, job.variant)
-    function = kernel.function(traced, kernel.choose(traced, machine_for(job), RULES))
+    function = kernel.function(traced, choose(traced, RULES, machine_for(job)))
     return machine_code(function, job.symbol, job.level)
 
 

@@ -6,6 +6,7 @@ computed once, and the axes that a node varies along say in which loop it belong
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 import weakref
@@ -18,6 +19,10 @@ from tvmops.runtime.dtypes import INDEX
 BOOL = "bool"
 COMPARISONS = ("lt", "le", "eq", "ne")
 REDUCERS = {"sum": "add", "amax": "max", "amin": "min"}  # Each with the step that it repeats.
+
+# A TE stage with this tag promises to be f(x) - f(the row's maximum of x), for an increasing f.
+# It becomes a node that passes its argument on, and from which rules know that much.
+GAP = "gap"
 
 
 class Node:
@@ -125,6 +130,7 @@ class Buffer:
     shape: tuple[Node, ...]
     temporary: bool = False
     interleaved: bool = False
+    reusable: bool = False  # The caller may have a result written over it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,6 +231,12 @@ def ceil_div(a: Node, b: Operand) -> Node:
 
 def reduce(op: str, body: Node, along: Node) -> Node:
     return make(op, body.dtype, (body, along))
+
+
+def identity(reduction: Node) -> Node:
+    """Return a reduction's value over no elements."""
+    limit = math.inf if "float" in reduction.dtype else 2**63 - 1
+    return const({"sum": 0, "amax": -limit, "amin": limit}[reduction.op], reduction.dtype)
 
 
 def load(buffer: Buffer, indices: Iterable[Node], dtype: str | None = None) -> Node:

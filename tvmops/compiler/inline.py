@@ -6,7 +6,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from tvmops.compiler import graph
-from tvmops.compiler.graph import BOOL, Buffer, Node
+from tvmops.compiler.graph import BOOL, GAP, Buffer, Node
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.dtypes import INDEX
 
@@ -45,7 +45,8 @@ class Inliner:
             )
         if (op, indices) not in self._elements:
             bound = {axis.var: index for axis, index in zip(op.axis, indices, strict=True)}
-            self._elements[op, indices] = self.expression(op.body[0], bound)
+            value = self.expression(op.body[0], bound)
+            self._elements[op, indices] = graph.apply(GAP, value) if op.tag == GAP else value
         return self._elements[op, indices]
 
     def expression(self, expr: Any, bound: Mapping[Any, Node]) -> Node:

@@ -1,5 +1,7 @@
 // Linked into every CPU module: gives a kernel its working memory and runs its steps on threads.
+#define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -69,6 +71,19 @@ static void* start(void* job) {
   return NULL;
 }
 
+// Under OMP_PROC_BIND, OpenMP pins each thread that calls it. That is undone here.
+static void run_on_pool(Job* job, int threads, Parallel parallel) {
+#ifdef __linux__
+  cpu_set_t before, after;
+  int known = !sched_getaffinity(0, sizeof before, &before);
+  parallel(work, job, threads, 0);
+  if (known && !sched_getaffinity(0, sizeof after, &after) && !CPU_EQUAL(&before, &after))
+    sched_setaffinity(0, sizeof before, &before);
+#else
+  parallel(work, job, threads, 0);
+#endif
+}
+
 static void run_step(Job* job, int64_t elements, int threads, Parallel parallel) {
   int64_t useful = least(job->tasks, elements / (parallel ? POOLED_GRAIN : STARTED_GRAIN));
   threads = least(threads, useful);
@@ -79,7 +94,7 @@ static void run_step(Job* job, int64_t elements, int threads, Parallel parallel)
   }
   job->run = (job->tasks - 1) / (threads * RUNS_PER_THREAD) + 1;
   if (parallel) {
-    parallel(work, job, threads, 0);
+    run_on_pool(job, threads, parallel);
     return;
   }
   pthread_t helpers[MAX_THREADS];

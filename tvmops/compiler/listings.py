@@ -8,6 +8,7 @@ from tvmops.compiler import codegen
 from tvmops.compiler.graph import TRUE, Node
 from tvmops.compiler.jobs import Job
 from tvmops.compiler.trace import program, trace
+from tvmops.schedules.choice import choose
 from tvmops.schedules.cpu import RULES, kernel
 
 _SIGNS = {"lt": "<", "le": "<=", "eq": "==", "and": "and", "or": "or"}
@@ -23,7 +24,7 @@ def declared(job: Job) -> str:
 def scheduled(job: Job) -> str:
     """Return the rules in order, each with its condition, and then their loops."""
     traced = program(job.operator, job.variant)
-    choices = kernel.choose(traced, codegen.machine_for(job), RULES)
+    choices = choose(traced, RULES, codegen.machine_for(job))
     lines = ["# Of neighbouring rules for the same work, the first whose condition holds runs."]
     for (rule, condition), group in itertools.groupby(
         enumerate(choices), lambda c: (c[1].rule, c[1].condition)

@@ -81,7 +81,7 @@ def program(operator: Declared[...], variant: Variant) -> Program:
         shape = tuple(inliner.expression(size, {}) for size in tensor.shape)
         interleaved = signature.has_axis and len(shape) == 2
         dtype = stored.get(slot, variant.compute_type)
-        return Buffer(slot, dtype, shape, slot == FAULTS, interleaved)
+        return Buffer(slot, dtype, shape, slot == FAULTS, interleaved, slot == variant.types[0][0])
 
     for slot, tensor in traced.inputs.items():
         inliner.buffers[tensor.op] = buffer(slot, tensor)

@@ -1,4 +1,4 @@
-"""The built-in operators. Each module whose name has no leading underscore declares its namesake."""
+"""The built-in operators. Each module without a leading underscore declares its namesake."""
 
 import importlib
 import pkgutil

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.compiler.declaration import Workload, declare, part
+from tvmops.compiler.graph import GAP
 from tvmops.compiler.toolchain import te, tirx
 from tvmops.errors import UnsupportedError
 from tvmops.ops._losses import LOSS, Tensor, batch, is_hard, row_sum, times, total
@@ -75,11 +76,11 @@ def _gradient(upstream: Tensor, *, logits: Tensor, labels: Tensor, **p: Any) -> 
 
     def d_logits(r: Tensor, c: Tensor) -> Tensor:
         d_lse = t.mass[r] * rows.per_weight + 2 * p["z_loss"] * z.lse[r] * rows.per_row
-        target = t.spread[r, c]
+        scale = upstream[r] * rows.per_weight
+        pull = t.spread[r, c] * scale
         if is_hard(labels):
-            target += te.if_then_else(c == labels[r], t.hit[r], 0)
-        d_z = te.exp(z.gap[r, c]) * (upstream[r] * d_lse / z.total[r])
-        d_z -= target * (upstream[r] * rows.per_weight)
+            pull = te.if_then_else(c == labels[r], pull + t.hit[r] * scale, pull)
+        d_z = te.exp(z.gap[r, c]) * (upstream[r] * d_lse / z.total[r]) - pull
         if softcap is not None:  # 1 - tanh**2, in a form that keeps its digits when it is small.
             u = te.exp(te.abs(logits[r, c]) * (-2 / softcap))
             d_z *= 4 * u / ((1 + u) * (1 + u))
@@ -118,19 +119,19 @@ def _softmax(x: Tensor, softcap: Tensor) -> _Softmax:
         capped = scale * (te.exp((x[r, c] - peak[r]) * s) - 1)
         return te.if_then_else(x[r, c] == -math.inf, x[r, c] - peak[r], capped)
 
-    gap = te.compute(x.shape, below_peak, "gap")
-    # The peak's exp(0) is summed apart from the rest, so that a loss near 0 keeps its digits.
-    top = te.compute(
-        x.shape, lambda r, c: te.if_then_else(gap[r, c] == 0, tirx.const(1, x.dtype), 0), "top"
-    )
-    tops = row_sum(x, lambda r, c: top[r, c], "tops")
-    rest = row_sum(x, lambda r, c: te.exp(gap[r, c]) - top[r, c], "rest")
-    log_total = te.compute(peak.shape, lambda r: tirx.log1p(rest[r] + (tops[r] - 1)), "log_total")
+    gap = te.compute(x.shape, below_peak, "gap", tag=GAP)
+    whole = row_sum(x, lambda r, c: te.exp(gap[r, c]), "whole")
+    rest = row_sum(x, lambda r, c: te.if_then_else(gap[r, c] == 0, 0, te.exp(gap[r, c])), "rest")
+
+    def log_whole(r: Tensor) -> Tensor:
+        # Where one class dominates, leaving out its exp(0) keeps the digits of a loss near 0.
+        return tirx.log1p(te.if_then_else(whole[r] < 1.5, rest[r], whole[r] - 1))
+
+    log_total = te.compute(peak.shape, log_whole, "log_total")
 
     def lse(r: Tensor) -> Tensor:
         return log_total[r] + (peak[r] if softcap is None else softcap * te.tanh(peak[r] / softcap))
 
-    whole = te.compute(peak.shape, lambda r: rest[r] + tops[r], "whole")
     return _Softmax(gap, whole, log_total, te.compute(peak.shape, lse, "lse"))
 
 

@@ -49,6 +49,11 @@ def as_array(operator: str, name: str, value: Any) -> np.ndarray:
         ) from None
 
 
+def typed_if_empty(indices: Any, first: Any) -> np.ndarray:
+    """Read an empty list as integers, unless it has the shape of soft labels. NumPy says floats."""
+    return indices if indices.size or indices.shape == first.shape else indices.astype(np.int64)
+
+
 def readable(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Return `array` itself if a kernel can read it as `dtype`, or else one clean copy."""
     flags = array.flags
@@ -64,7 +69,7 @@ def readable(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def allocate_like(array: np.ndarray) -> np.ndarray:
     """Return memory for a result. A large one lies wholly on huge pages, where there are any.
 
-    NumPy asks for huge pages, but its two ends fall on small ones, whose faults can take a fifth
+    NumPy asks for huge pages, but its two ends fall on small ones, whose faults take a twentieth
     of a call.
     """
     if array.nbytes < _FRESH_PAGES_FROM:

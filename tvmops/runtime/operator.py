@@ -10,7 +10,14 @@ import numpy as np
 
 from tvmops.errors import CallError, InvalidArgumentError
 from tvmops.runtime import faults
-from tvmops.runtime.arrays import address, allocate_like, as_array, check_out, readable
+from tvmops.runtime.arrays import (
+    address,
+    allocate_like,
+    as_array,
+    check_out,
+    readable,
+    typed_if_empty,
+)
 from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.plan import Layout, Plan, make_plan
@@ -102,7 +109,10 @@ class Operator(Generic[P]):
                 value = args[position]
             if value is None and not spec.optional:
                 raise self._call_error(f"{spec.name} is missing")
-            arrays.append(None if value is None else as_array(self.__name__, spec.name, value))
+            array = None if value is None else as_array(self.__name__, spec.name, value)
+            if spec.kind != "float" and isinstance(value, list | tuple):
+                array = typed_if_empty(array, arrays[0])
+            arrays.append(array)
         return arrays
 
     def _call_error(self, problem: str) -> CallError:
