@@ -37,6 +37,8 @@ def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
     def finish_chunk(emit: CpuEmitter, bounds: tuple[Node, Node]) -> None:
         for condition, case in cases:
             with emit.when(condition):
+                for node in case.row_values:
+                    emit.value(node)
                 sweep(emit, rows.column, how, (), partial(_store_elements, emit, case), bounds)
 
     steps.append(chunks.each_row(partial(_store_rows, [(c, case.row_stores) for c, case in cases])))
