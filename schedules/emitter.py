@@ -67,9 +67,13 @@ def iota(lanes: int, dtype: str = INDEX) -> Node:
     return intern("iota", dtype, (), lanes) if lanes > 1 else const(0, dtype)
 
 
-def flat_buffer(name: str, dtype: str, size: int = 1 << 62, alignment: int = 1) -> Any:
+def flat_buffer(
+    name: str, dtype: str, size: int = 1 << 62, alignment: int = 1, scope: str = ""
+) -> Any:
     """Declare memory. TVM assumes 64-byte alignment unless it is told otherwise."""
-    return tirx.decl_buffer((index(size),), dtype, name, layout=None, data_alignment=alignment)
+    return tirx.decl_buffer(
+        (index(size),), dtype, name, scope=scope, layout=None, data_alignment=alignment
+    )
 
 
 def pointer_type(dtype: str) -> Any:
@@ -201,14 +205,34 @@ class Emitter(ABC):
         self.blocks.pop()
 
     @contextmanager
-    def loop(self, count: Operand, name: str = "i") -> Iterator[Node]:
+    def scope(self) -> Iterator[None]:
+        """Limit how long bindings last."""
+        with self._block() as block:
+            yield
+        self.blocks[-1].statements += block.statements
+
+    @contextmanager
+    def loop(self, count: Operand, name: str = "i", unrolled: bool = False) -> Iterator[Node]:
         """Repeat the body, and yield the counter."""
         counter, extent = tirx.Var(name, INDEX), self.expr(count)
         with self._block() as block:
             yield self.adopt(counter, INDEX)
-        self.add(
-            tirx.For(counter, index(0), extent, tirx.ForKind.SERIAL, sequence(block.statements))
-        )
+        kind = tirx.ForKind.UNROLLED if unrolled else tirx.ForKind.SERIAL
+        self.add(tirx.For(counter, index(0), extent, kind, sequence(block.statements)))
+
+    @contextmanager
+    def stride(self, first: Node, end: Node, step: Node) -> Iterator[tuple[Node, Node]]:
+        """Repeat the body for first, first + step and so on. Yield the count so far, and the point.
+
+        Unlike a counted loop this needs no division, which is slow on a GPU.
+        """
+        done = Variable(self, const(0))
+        test = tirx.LT(self.expr(first) + done.current() * self.expr(step), self.expr(end))
+        with self._block() as block:
+            count = done.get()
+            yield count, first + count * step
+            done.set(count + 1)
+        self.add(tirx.While(test, sequence(block.statements)))
 
     @contextmanager
     def when(self, condition: Node) -> Iterator[None]:
@@ -227,12 +251,15 @@ class Variable:
 
     def __init__(self, emit: Emitter, initial: Node, lanes: int = 1) -> None:
         self._emit, self._dtype, self._lanes = emit, initial.dtype, lanes
-        self._buffer = flat_buffer("running", vector_type(initial.dtype, lanes), 1, 64)
+        self._buffer = flat_buffer("running", vector_type(initial.dtype, lanes), 1, 16, "local")
         emit.add(tirx.AllocBuffer(self._buffer))
         self.set(initial)
 
+    def current(self) -> Any:
+        return tirx.BufferLoad(self._buffer, [0])
+
     def get(self) -> Node:
-        return self._emit.adopt(tirx.BufferLoad(self._buffer, [0]), self._dtype, self._lanes)
+        return self._emit.adopt(self.current(), self._dtype, self._lanes)
 
     def set(self, value: Node) -> None:
         self._emit.add(tirx.BufferStore(self._buffer, self._emit.expr(value, self._lanes), [0]))

@@ -8,7 +8,7 @@ from tvmops.compiler import codegen, toolchain
 from tvmops.compiler.graph import TRUE, argument, const, substitute
 from tvmops.compiler.trace import program
 from tvmops.runtime.arrays import address
-from tvmops.runtime.library import Kernel, open_library
+from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
 from tvmops.schedules.choice import choose
@@ -22,7 +22,7 @@ def compile_program(traced, machine, level=None, rules=RULES, variant=None):
         module = codegen.machine_code(function, "kernel", level or runnable_levels()[0])
         module.write_to_file(str(folder / "kernel.o"))
         toolchain.link("test", [folder / "kernel.o"], folder / "kernel.so")
-        return Kernel(open_library(folder / "kernel.so"), "kernel", variant)
+        return CpuKernel(open_library(folder / "kernel.so"), "kernel", variant)
 
 
 def run(compiled, *arguments):
@@ -43,7 +43,7 @@ class Scheduled(Operator):
         super().__init__(declared._signature)
         self._how, self._declared, self._kernels = (machine, level, rules), declared, {}
 
-    def _kernel(self, variant):
+    def _kernel(self, variant, gpu):
         if variant not in self._kernels:
             traced = program(self._declared, variant)
             self._kernels[variant] = compile_program(traced, *self._how, variant)

@@ -35,7 +35,7 @@ def test_info_names_what_is_missing(command, monkeypatch):
     report = json.loads(command("info", "--json")[1])
     assert report["versions"]["tvmops"] == tvmops.__version__
     assert report["processor"]["levels"] == list(runnable_levels())
-    assert "Install gcc" in report["missing"][-1]
+    assert any("Install gcc" in line for line in report["missing"])
     assert "Install gcc" in command("info")[1]
 
 
@@ -61,7 +61,7 @@ def test_check_of_a_bundle_needs_no_tvm(bundle_folder):
     code = "import sys; sys.modules['tvm'] = None; from tvmops.cli import main; main()"
     words = [sys.executable, "-c", code, "check", "--bundle", bundle_folder]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert "10 of 10 checks passed" in done.stdout
+    assert "10 of 10 checks passed on the CPU" in done.stdout
 
 
 def test_a_failed_check_exits_with_1(command, bundle_folder, monkeypatch):

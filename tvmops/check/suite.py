@@ -58,7 +58,7 @@ def groups(operator: Operator[...]) -> list[Group]:
     specs = operator._signature.inputs[1:]
     optional = dict.fromkeys(spec.name for spec in specs if spec.optional)
     if isinstance(operator, BundledOperator):
-        held = (kernel.variant.types for kernel in operator._kernels)
+        held = (variant.types for variant in operator._variants.values())
         typed = dict.fromkeys(tuple(p for p in types if p[0] not in optional) for types in held)
         plain = [Group(first, {n: t for n, t in rest if t != INDEX}) for (_, first), *rest in typed]
     else:

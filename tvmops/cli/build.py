@@ -20,7 +20,9 @@ def build(
     targets: Annotated[
         list[str] | None,
         typer.Option(
-            "--target", metavar="T", help="cpu (portable, the default) or native (this processor)."
+            "--target",
+            metavar="T",
+            help="cpu (portable, the default), native, cuda, or a chip: cuda:sm_90.",
         ),
     ] = None,
     dtypes: selection.Types = None,

@@ -22,7 +22,7 @@ Names = Annotated[
 BundleFolder = Annotated[
     Path | None, typer.Option("--bundle", metavar="DIR", help="Use this bundle's kernels.")
 ]
-Device = Annotated[str, typer.Option("--device", metavar="cpu", help="Where to run.")]
+Device = Annotated[str, typer.Option("--device", metavar="cpu|cuda", help="Where to run.")]
 Types = Annotated[
     list[str] | None,
     typer.Option("--dtype", metavar="T", help=f"One of {', '.join(FLOATS)}. May be repeated."),
@@ -61,8 +61,8 @@ def operators(
 
 
 def check_device(device: str) -> None:
-    if device != "cpu":
-        raise InvalidArgumentError(f"--device: the value is {device!r}, but must be cpu.")
+    if device not in ("cpu", "cuda"):
+        raise InvalidArgumentError(f"--device: the value is {device!r}, but must be cpu or cuda.")
 
 
 def dtypes(names: Sequence[str] | None) -> list[str]:

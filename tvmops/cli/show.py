@@ -26,11 +26,11 @@ def show(
         typer.Option(
             "--target",
             metavar="T",
-            help="native, cpu (its widest level), or a level such as x86-64-v3.",
+            help="native, cpu (its widest level), a level such as x86-64-v3, or cuda.",
         ),
     ] = "native",
     stage: Annotated[
-        Stage, typer.Option(help="The declaration's loops, the rules and their loops, or assembly.")
+        Stage, typer.Option(help="The declaration's loops, the rules and their loops, or the code.")
     ] = Stage.schedule,
     dtype: Annotated[
         str, typer.Option("--dtype", metavar="T", help="The first input's type.")
@@ -61,7 +61,8 @@ def show(
     import_tvm()
     from tvmops.compiler import listings
 
-    print(f"# {name} for {job.level}: {job.variant}")
+    comment = "//" if job.is_cuda and stage is Stage.source else "#"
+    print(f"{comment} {name} for {job.level}: {job.variant}")
     print(
         {
             Stage.te: listings.declared,

@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tvmops.compiler import toolchain
 from tvmops.compiler.cache import write_atomically
 from tvmops.compiler.declaration import Declared
-from tvmops.compiler.jobs import Job, compile_all
+from tvmops.compiler.jobs import Job, compile_all, link
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime import manifest
+from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
 from tvmops.runtime.dtypes import INDEX, compute_type
 from tvmops.runtime.manifest import Entry, Manifest, Module
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
@@ -21,7 +21,7 @@ from tvmops.runtime.variant import Variant
 from tvmops.version import VERSION
 
 DEFAULT_TYPES = ("float32", "bfloat16")
-_MODULE_NAME = re.compile(r"kernels-[\w-]+-[0-9a-f]{16}\.so")
+_MODULE_NAME = re.compile(r"kernels-[\w-]+-[0-9a-f]{16}\.(so|zip)")
 
 
 def levels_of(target: str) -> tuple[str, ...]:
@@ -30,9 +30,14 @@ def levels_of(target: str) -> tuple[str, ...]:
         return portable_levels()
     if target == "native":
         return runnable_levels()[:1]
+    if target == PORTABLE or (capability_of(target) or 0) >= OLDEST:
+        return (target,)
     if target in X86_LEVELS and runnable_levels()[-1] in X86_LEVELS:
         return (target,)
-    raise InvalidArgumentError(f"--target: the value is {target!r}, but must be cpu or native.")
+    raise InvalidArgumentError(
+        f"--target: the value is {target!r}, but must be cpu, native, cuda, or a chip "
+        "from sm_80 on, as in cuda:sm_90."
+    )
 
 
 def variants(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]]) -> list[Variant]:
@@ -114,7 +119,7 @@ def _check_destination(folder: Path) -> None:
     ):
         pass
     path = folder / manifest.FILE_NAME
-    has_modules = any(_MODULE_NAME.fullmatch(p.name) for p in folder.glob("*.so"))
+    has_modules = any(_MODULE_NAME.fullmatch(p.name) for p in folder.glob("kernels-*"))
     if path.exists() and not has_modules and b'"built_by": "tvmops' not in path.read_bytes():
         raise InvalidArgumentError(
             f"{path}: this is not a bundle's manifest, and building would replace it. "
@@ -123,13 +128,14 @@ def _check_destination(folder: Path) -> None:
 
 
 def _link(jobs: Sequence[Job], level: str, work: Path, folder: Path) -> Module:
-    library = work / f"{level}.so"
-    toolchain.link(
-        str(folder), [job.object_file(work) for job in jobs if job.level == level], library
-    )
+    jobs = [job for job in jobs if job.level == level]
+    library = work / ("module.zip" if jobs[0].is_cuda else "module.so")
+    link(str(folder), jobs, work, library)
     data = library.read_bytes()
     digest = hashlib.sha256(data).hexdigest()
     # The system loads a path only once in a process, so new code needs a new name.
-    module = Module(level, f"kernels-{level}-{digest[:16]}.so", digest)
+    module = Module(
+        level, f"kernels-{level.replace(':', '-')}-{digest[:16]}{library.suffix}", digest
+    )
     write_atomically(folder / module.file, data)
     return module

@@ -1,25 +1,27 @@
 """Compiles a variant on first use, and keeps its module on disk for later processes."""
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from tvmops.compiler import toolchain
-from tvmops.compiler.jobs import Job, compile_all
-from tvmops.runtime.library import Kernel, open_library
+from tvmops.compiler.jobs import Job, compile_all, link
+from tvmops.errors import UnavailableError
+from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run
+from tvmops.runtime.cuda.kernel import CudaKernel
+from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from tvmops.compiler.declaration import Declared
 
+T = TypeVar("T")
 _DIGEST_BYTES = 32
 _PACKAGE = Path(__file__).parents[1]
 
@@ -35,19 +37,62 @@ def folder() -> Path:
 
 def modules() -> list[Path]:
     """Return the cached modules."""
-    return sorted(folder().glob(f"*-{'[0-9a-f]' * 32}.so"))
+    found = folder().glob(f"*-{'[0-9a-f]' * 32}.*")
+    return sorted(path for path in found if path.suffix in (".so", ".zip"))
 
 
 @functools.cache
-def kernel(operator: "Declared[...]", variant: Variant, level: str | None = None) -> Kernel:
+def kernel(operator: "Declared[...]", variant: Variant, level: str | None = None) -> CpuKernel:
     """Return a variant's kernel, by default for the best level that this processor runs."""
     job = Job(operator, variant, level or runnable_levels()[0])
-    path = folder() / f"{operator.__name__}-{_key(job)}.so"
-    if not _is_whole(path):
-        with _locked(path):
-            if not _is_whole(path):
-                return Kernel(_build(job, path), job.symbol, variant)
-    return Kernel(open_library(path), job.symbol, variant)
+    library = module(
+        operator.__name__, f"{_key(job)}.so", functools.partial(_compile, job), open_library
+    )
+    return CpuKernel(library, job.symbol, variant)
+
+
+@functools.cache
+def cuda_kernel(operator: "Declared[...]", variant: Variant, gpu: Gpu) -> CudaKernel:
+    if not can_run(gpu, PORTABLE):
+        raise UnavailableError(
+            f"{operator.__name__}: {gpu.name} is {gpu.target}, but the CUDA kernels need "
+            f"sm_{OLDEST} or later. Move the arrays to a newer GPU, or to the host."
+        )
+    job = Job(operator, variant, gpu.target)
+    data = module(
+        operator.__name__, f"{_key(job)}.zip", functools.partial(_compile, job), Path.read_bytes
+    )
+    return CudaKernel(data[:-_DIGEST_BYTES], job.symbol, variant, gpu)
+
+
+def module(subject: str, key: str, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
+    """Read the module that is kept under `key`. If none is whole, have `build` write it first."""
+    path = folder() / f"{subject}-{key}"
+    if _is_whole(path):
+        return read(path)
+    with _locked(path), tempfile.TemporaryDirectory(prefix="tvmops-") as work:
+        if _is_whole(path):
+            return read(path)
+        built = Path(work, path.name)
+        build(built)
+        data = built.read_bytes()
+        data += hashlib.sha256(data).digest()
+        try:
+            write_atomically(path, data)
+        except OSError as error:
+            warnings.warn(
+                f"{subject}: the kernel cannot be cached in {path.parent} ({error.strerror}), so "
+                "each process compiles it again. Set TVMOPS_CACHE_DIR to a writeable folder.",
+                stacklevel=2,
+            )
+            built.write_bytes(data)
+            return read(built)
+    return read(path)
+
+
+def _compile(job: Job, path: Path) -> None:
+    compile_all([job], path.parent)
+    link(job.operator.__name__, [job], path.parent, path)
 
 
 def _source_digest() -> str:
@@ -55,7 +100,7 @@ def _source_digest() -> str:
     digest = hashlib.sha256((_PACKAGE / "version.py").read_bytes())
     for name in ("ops", "compiler", "schedules", "runtime"):
         for path in sorted((_PACKAGE / name).rglob("*")):
-            if path.suffix in (".py", ".c"):
+            if path.suffix in (".py", ".c", ".h"):
                 digest.update(path.name.encode() + path.read_bytes())
     return digest.hexdigest()
 
@@ -89,25 +134,6 @@ def _locked(path: Path) -> Iterator[None]:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=60))
         yield
-
-
-def _build(job: Job, path: Path) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(prefix="tvmops-") as name:
-        work = Path(name)
-        compile_all([job], work)
-        toolchain.link(job.operator.__name__, [job.object_file(work)], work / path.name)
-        data = (work / path.name).read_bytes()
-        try:
-            write_atomically(path, data + hashlib.sha256(data).digest())
-        except OSError as error:
-            warnings.warn(
-                f"{job.operator.__name__}: the kernel cannot be cached in {path.parent} "
-                f"({error.strerror}), so each process compiles it again. Set TVMOPS_CACHE_DIR to "
-                "a folder that can be written.",
-                stacklevel=2,
-            )
-            return open_library(work / path.name)
-    return open_library(path)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

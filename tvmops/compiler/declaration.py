@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 from tvmops.compiler import cache
+from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.signature import Input, Option, Signature
@@ -41,8 +42,8 @@ class Declared(Operator[P]):
     def __reduce__(self) -> str:
         return self.__name__
 
-    def _kernel(self, variant: Variant) -> Kernel:
-        return cache.kernel(self, variant)
+    def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
+        return cache.cuda_kernel(self, variant, gpu) if gpu else cache.kernel(self, variant)
 
     def gradient(self, function: F) -> F:
         """Give the gradient in TE: from `upstream` and the parameters, a tensor for each input."""

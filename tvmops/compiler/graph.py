@@ -285,6 +285,10 @@ def _is(node: Node, value: float) -> bool:
     return node.op == "const" and node.data == value
 
 
+def _implies(a: Node, b: Node) -> bool:
+    return a is b or (a.op == "and" and any(_implies(arg, b) for arg in a.args))
+
+
 def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
     """Apply the rewrites that hold for every value, infinities and NaN included."""
     if op in _FOLDS and all(arg.op == "const" and arg.dtype == INDEX for arg in args):
@@ -297,6 +301,10 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
         case (("and" | "or"), (a, b)) if dtype == BOOL and "const" in (a.op, b.op):
             fixed, other = (a, b) if a.op == "const" else (b, a)
             return other if fixed.data == (op == "and") else fixed
+        case "not", (a,) if a.op == "not":
+            return a.args[0]
+        case "and", (a, b) if b.op == "not" and dtype == BOOL and _implies(a, b.args[0]):
+            return FALSE
         case "cast", (a,) if a.dtype == dtype:
             return a
         case (("mul" | "div"), (a, b)) if _is(b, 1):

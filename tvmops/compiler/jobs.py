@@ -11,14 +11,17 @@ import pickle
 import subprocess
 import sys
 import threading
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tvmops.compiler import nvcc, toolchain
 from tvmops.compiler.toolchain import check_c_compiler, check_tvm, import_tvm
 from tvmops.errors import Error, UnavailableError
+from tvmops.runtime.cuda.gpu import EMULATED, PORTABLE
 from tvmops.runtime.threads import usable_cores
 from tvmops.runtime.variant import Variant
 
@@ -43,8 +46,25 @@ class Job:
         digest = hashlib.sha256(repr(self.variant).encode()).hexdigest()
         return f"{self.operator.__name__}_{digest[:12]}"
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.level.startswith(PORTABLE)
+
     def object_file(self, folder: Path) -> Path:
         return folder / f"{self.symbol}.{self.level}.o"
+
+
+def link(subject: str, jobs: Sequence[Job], folder: Path, module: Path) -> None:
+    """Join the object files of jobs for one level into a module."""
+    objects = [job.object_file(folder) for job in jobs]
+    if not jobs[0].is_cuda:
+        toolchain.link(subject, objects, module)
+        return
+    with zipfile.ZipFile(module, "w") as whole:
+        for path in objects:
+            with zipfile.ZipFile(path) as part:
+                for name in part.namelist():  # A ZipInfo has no date, so a build is repeatable.
+                    whole.writestr(zipfile.ZipInfo(name), part.read(name), zipfile.ZIP_DEFLATED)
 
 
 def compile_all(
@@ -53,7 +73,10 @@ def compile_all(
     """Write each job's object file into `folder`, and call `done` after each."""
     subject = jobs[0].operator.__name__
     check_tvm(subject)
-    check_c_compiler(subject)
+    if not all(job.is_cuda for job in jobs):
+        check_c_compiler(subject)
+    if any(job.is_cuda and job.level != EMULATED for job in jobs):
+        nvcc.check(subject)
     helpers = min(usable_cores(), MOST_HELPERS, max(len(jobs) // JOBS_PER_HELPER, 1))
     if helpers == 1 and "tvm" in sys.modules:
         for job in jobs:
@@ -78,9 +101,12 @@ _llvm = threading.Lock()  # LLVM's options are global to the process.
 def _compile(job: Job, folder: Path) -> None:
     with _llvm:
         import_tvm()
-        from tvmops.compiler import codegen
+        from tvmops.compiler import codegen, cuda_codegen
 
-        codegen.compiled(job).write_to_file(str(job.object_file(folder)))
+        if job.is_cuda:
+            cuda_codegen.write(job, job.object_file(folder))
+        else:
+            codegen.compiled(job).write_to_file(str(job.object_file(folder)))
 
 
 def _start_helper() -> "subprocess.Popen[bytes]":

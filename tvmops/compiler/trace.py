@@ -1,12 +1,13 @@
 """Runs a declaration on placeholders, to get one variant's TE tensors and then its program."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import te
 
 from tvmops.compiler.declaration import Declared
-from tvmops.compiler.graph import Buffer, Store, argument, axes_of
+from tvmops.compiler.graph import Buffer, Store, argument, axes_of, reduce, select
 from tvmops.compiler.inline import Inliner
 from tvmops.compiler.program import FAULTS, Program
 from tvmops.runtime.dtypes import INDEX
@@ -69,7 +70,8 @@ def _bad_labels(labels: Any, classes: Any, ignore_index: Any, real: str) -> Any:
     return te.compute((), lambda: te.sum(bad.astype(real), r), "bad_labels")
 
 
-def program(operator: Declared[...], variant: Variant) -> Program:
+def program(operator: Declared[...], variant: Variant, waits: bool = True) -> Program:
+    """Return a variant's program. Unless the call `waits` for it, a bad row gives NaN."""
     traced, signature = trace(operator, variant), operator._signature
     stored = dict(variant.types)
     stored |= {gradient_slot(name): dtype for name, dtype in variant.types}
@@ -90,4 +92,16 @@ def program(operator: Declared[...], variant: Variant) -> Program:
         target = buffer(slot, tensor)
         axes = axes_of(target.shape)
         stores.append(Store(target, axes, inliner.element(tensor, axes)))
-    return Program(signature.slots, tuple(stores))
+    return Program(signature.slots, tuple(stores if waits else _poisoned(stores)))
+
+
+def _poisoned(stores: list[Store]) -> list[Store]:
+    """Replace the count of bad rows by NaN in those rows' results."""
+    results = {store.buffer.name: store for store in stores}
+    if FAULTS not in results:
+        return stores
+    (bad,) = results.pop(FAULTS).value.args[0].args
+    rows, total = results[RESULT], results.pop(TOTAL)
+    poisoned = [replace(s, value=select(bad, math.nan, s.value)) for s in results.values()]
+    summed = reduce("sum", select(bad, math.nan, rows.value), *rows.axes)
+    return [*poisoned, replace(total, value=summed)]

@@ -1,6 +1,6 @@
 """Loads a bundle: operators that were compiled ahead of time, and never compile."""
 
-import ctypes
+import functools
 import hashlib
 import os
 import shlex
@@ -9,8 +9,10 @@ from typing import Any
 
 from tvmops.errors import CorruptFileError, InvalidArgumentError, UnavailableError
 from tvmops.runtime import manifest
+from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
+from tvmops.runtime.cuda.kernel import CudaKernel
 from tvmops.runtime.dtypes import INDEX
-from tvmops.runtime.library import Kernel, open_library
+from tvmops.runtime.library import CpuKernel, Kernel, open_library
 from tvmops.runtime.manifest import Entry, Module
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
@@ -27,12 +29,20 @@ class Bundle:
     def __init__(self, folder: Path, level: str | None = None) -> None:
         self._folder = folder
         self._manifest = manifest.read(folder / manifest.FILE_NAME)
-        for module in self._manifest.modules:
-            _verify(folder, module)
-        self._module = self._best_module((level,) if level else runnable_levels())
-        library = open_library(folder / self._module.file)
-        entries = self._manifest.operators
-        self._operators = {e.signature.name: BundledOperator(self, e, library) for e in entries}
+        # What was verified is kept, so that a later build into the folder changes nothing here.
+        contents = {module.target: _verified(folder, module) for module in self._manifest.modules}
+        self._cuda = {
+            target: data for target, data in contents.items() if target.startswith(PORTABLE)
+        }
+        self._levels = (level,) if level else runnable_levels()
+        modules = {module.target: module for module in self._manifest.modules}
+        self._module = next((modules[level] for level in self._levels if level in modules), None)
+        if not (self._module or self._cuda):
+            raise self._no_code(str(folder), None)
+        self._library = self._module and open_library(folder / self._module.file)
+        self._operators = {
+            e.signature.name: BundledOperator(self, e) for e in self._manifest.operators
+        }
         vars(self).update(self._operators)
 
     def __getattr__(self, name: str) -> Any:
@@ -44,21 +54,35 @@ class Bundle:
         )
 
     def __repr__(self) -> str:
-        return (
-            f"<tvmops bundle {self._folder} ({self._module.target}): {', '.join(self._operators)}>"
-        )
+        targets = ", ".join([*([self._module.target] if self._module else []), *self._cuda])
+        return f"<tvmops bundle {self._folder} ({targets}): {', '.join(self._operators)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (self._folder,)
 
-    def _best_module(self, levels: tuple[str, ...]) -> Module:
-        modules = {module.target: module for module in self._manifest.modules}
-        for level in levels:
-            if level in modules:
-                return modules[level]
-        raise UnavailableError(
-            f"{self._folder}: the bundle has code for {', '.join(modules)}, but this processor "
-            f"runs {', '.join(levels)}. Build it on such a machine, with `--target native`."
+    def _kernel(self, name: str, symbol: str, variant: Variant, gpu: Gpu | None) -> Kernel:
+        if gpu is None and self._library:
+            return CpuKernel(self._library, symbol, variant)
+        for target in sorted(self._cuda, reverse=True):
+            if gpu and can_run(gpu, target):
+                return CudaKernel(self._cuda[target], symbol, variant, gpu)
+        raise self._no_code(name, gpu)
+
+    def _no_code(self, subject: str, gpu: Gpu | None) -> UnavailableError:
+        held = ", ".join(module.target for module in self._manifest.modules)
+        if gpu is None:
+            found = f"this processor runs {', '.join(self._levels)}"
+            remedy = "Build it on such a machine, with `--target native`"
+        else:
+            found = f"{gpu.name} is {gpu.target}"
+            target = gpu.target if capability_of(gpu.target) else PORTABLE
+            remedy = (
+                f"Build it with `--target {target}`"
+                if can_run(gpu, PORTABLE)
+                else f"The kernels need sm_{OLDEST} or later"
+            )
+        return UnavailableError(
+            f"{subject}: the bundle has code for {held}, but {found}. {remedy}."
         )
 
     def _build_command(self, wanted: Variant, inputs: set[str]) -> str:
@@ -68,6 +92,8 @@ class Bundle:
         for variant in variants:
             usual = (variant.dtype, variant.compute_type, INDEX)
             flags += [f"--with {n}:{t}" for n, t in variant.types if t not in usual and n in inputs]
+        if self._cuda:
+            flags += [f"--target {t}" for t in (*self._cuda, *["cpu"] * bool(self._module))]
         words = ["tvmops build", *self._operators, "-o", shlex.quote(str(self._folder))]
         return " ".join([*words, *sorted(set(flags))])
 
@@ -75,21 +101,22 @@ class Bundle:
 class BundledOperator(Operator[...]):
     """An operator whose kernels are in a bundle."""
 
-    def __init__(self, bundle: Bundle, entry: Entry, library: ctypes.CDLL) -> None:
+    def __init__(self, bundle: Bundle, entry: Entry) -> None:
         super().__init__(entry.signature)
         self._bundle = bundle
-        kernels = (Kernel(library, symbol, variant) for symbol, variant in entry.kernels.items())
-        self._kernels = sorted(
-            kernels, key=lambda k: (len(k.variant.types), len(k.variant.gradients))
+        # The plainest variant that serves a call is the fastest.
+        self._variants = dict(
+            sorted(entry.kernels.items(), key=lambda k: (len(k[1].types), len(k[1].gradients)))
         )
+        self._open = functools.cache(functools.partial(bundle._kernel, self.__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._bundle, self.__name__)
 
-    def _kernel(self, variant: Variant) -> Kernel:
-        for kernel in self._kernels:
-            if kernel.variant.serves(variant, self._signature):
-                return kernel
+    def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
+        for symbol, held in self._variants.items():
+            if held.serves(variant, self._signature):
+                return self._open(symbol, held, gpu)
         command = self._bundle._build_command(variant, set(self._names))
         raise UnavailableError(
             f"{self.__name__}: the bundle has no kernel for {variant}. To include it, "
@@ -119,12 +146,12 @@ def load(path: str | os.PathLike[str]) -> Bundle:
         ) from None
 
 
-def _verify(folder: Path, module: Module) -> None:
+def _verified(folder: Path, module: Module) -> bytes:
     path = folder / module.file
     if not path.is_file():
         problem = "is missing"
-    elif hashlib.sha256(path.read_bytes()).hexdigest() != module.sha256:
+    elif hashlib.sha256(data := path.read_bytes()).hexdigest() != module.sha256:
         problem = "does not match the manifest's checksum"
     else:
-        return
+        return data
     raise CorruptFileError(f"{path}: the module {problem}. Copy or build the bundle again.")

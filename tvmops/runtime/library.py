@@ -1,18 +1,36 @@
 """Loads a compiled module and calls its kernels through their plain C interface."""
 
 import ctypes
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 from tvmops.errors import UnavailableError
 from tvmops.runtime import threads
+from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
 # What `tvmops_run` in compiler/launcher.c returns.
 _DONE, _BAD_DATA, _NO_MEMORY = range(3)
 
 
-class Kernel:
-    """One variant of an operator, ready to run. ctypes releases the GIL while it does."""
+# Runs a kernel in a place, on the addresses of `Signature.pointer_slots`. It returns False if the
+# data was refused before any result was written.
+Run = Callable[[Any, Sequence[int]], bool]
+
+
+class Kernel(Protocol):
+    """One compiled variant of an operator."""
+
+    variant: Variant
+
+    def prepare(self, signature: Signature, scalars: Mapping[str, float]) -> Run:
+        """Fix the sizes and options."""
+
+
+class CpuKernel:
+    """A kernel in a loaded library. ctypes releases the GIL while it runs."""
 
     def __init__(self, library: ctypes.CDLL, symbol: str, variant: Variant) -> None:
         self.variant = variant
@@ -20,8 +38,13 @@ class Kernel:
         self._run = library["tvmops_run"]
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p]
 
+    def prepare(self, signature: Signature, scalars: Mapping[str, float]) -> Run:
+        pack = struct.Struct(f"{len(signature.pointer_slots)}Q").pack
+        values = [scalars[slot] for slot in signature.slots[len(signature.pointer_slots) :]]
+        rest = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
+        return lambda _, pointers: self.run(pack(*pointers) + rest)
+
     def run(self, arguments: bytes) -> bool:
-        """Run on packed arguments. Return False if the data was refused before any result."""
         status = self._run(self._entry, arguments, threads.get_num_threads(), threads.openmp())
         if status == _NO_MEMORY:
             raise MemoryError("tvmops: there is not enough memory for a kernel's working space.")

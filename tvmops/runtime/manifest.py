@@ -19,7 +19,7 @@ LARGEST_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Module:
-    """A file of native code for one target. It holds every kernel of the bundle."""
+    """A file of code for one target. It holds every kernel of the bundle."""
 
     target: str
     file: str
@@ -85,7 +85,8 @@ def _require(condition: object, problem: str) -> None:
 def _module(data: Any) -> Module:
     module = Module(data["target"].strip(), data["file"], data["sha256"].strip())
     _require(
-        re.fullmatch(r"\w[\w.-]*\.so", module.file), f"{module.file!r} is not a file in the bundle"
+        re.fullmatch(r"\w[\w.-]*\.(so|zip)", module.file),
+        f"{module.file!r} is not a file in the bundle",
     )
     return module
 

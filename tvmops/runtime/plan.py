@@ -1,7 +1,6 @@
 """All that follows from a call's shapes, types and options, worked out once and then reused."""
 
 import math
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,11 @@ import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
 from tvmops.runtime.dtypes import INDEX, numpy_type
-from tvmops.runtime.library import Kernel
+from tvmops.runtime.library import Kernel, Run
 from tvmops.runtime.options import check_options
-from tvmops.runtime.shapes import Shape, Sizes, match_shapes, match_types
-from tvmops.runtime.signature import REDUCTIONS, Input, Signature
+from tvmops.runtime.place import Shape
+from tvmops.runtime.shapes import Sizes, match_shapes, match_types
+from tvmops.runtime.signature import INNER, REDUCTIONS, UPSTREAM_STEP, Input, Signature, size_slot
 from tvmops.runtime.variant import Variant
 
 FindKernel = Callable[[Variant], Kernel]
@@ -24,16 +24,15 @@ Layout = tuple[Shape, np.dtype]
 class Plan:
     """How to run one kind of call."""
 
-    kernel: Kernel
+    run: Run
     options: dict[str, Any]
     sizes: Sizes
     dtypes: tuple[np.dtype | None, ...]  # The type in which the kernel reads each input.
-    stand_ins: tuple[np.ndarray | None, ...]  # Neutral values for the inputs left out.
+    stand_ins: tuple[tuple[Shape, float, np.dtype] | None, ...]  # What fills an input left out.
     wrt: tuple[int, ...]
     result_shape: Shape
     result_dtype: np.dtype
     reduced: bool
-    scalars: bytes
 
 
 def make_plan(
@@ -63,7 +62,7 @@ def make_plan(
     served = dict(kernel.variant.types)
     reduced = options["reduction"] != "none"
     return Plan(
-        kernel,
+        kernel.prepare(signature, _scalars(signature, sizes, options)),
         options,
         sizes,
         tuple(numpy_type(types[name]) if name in types else None for name in names),
@@ -75,7 +74,6 @@ def make_plan(
         () if reduced else sizes.shape(signature.result),
         np.dtype(variant.compute_type),
         reduced,
-        _pack_scalars(signature, sizes, options),
     )
 
 
@@ -92,18 +90,17 @@ def _check_differentiable(signature: Signature, spec: Input, types: Mapping[str,
         )
 
 
-def _neutral(spec: Input, sizes: Sizes, dtype: str) -> np.ndarray:
+def _neutral(spec: Input, sizes: Sizes, dtype: str) -> tuple[Shape, float, np.dtype]:
     shape = sizes.shape(spec.axes)
-    return np.full(shape, 1 if spec.neutral == "ones" else 1 / max(math.prod(shape), 1), dtype)
+    return shape, 1.0 if spec.neutral == "ones" else 1 / max(math.prod(shape), 1), np.dtype(dtype)
 
 
-def _pack_scalars(signature: Signature, sizes: Sizes, options: Mapping[str, Any]) -> bytes:
-    """Return the kernel's arguments after the pointers, in the order of `Signature.slots`."""
-    values = [math.prod(sizes.axes[axis]) for axis in signature.axes]
-    values += [sizes.inner, int(options["reduction"] == "none")]
-    formats = "q" * len(values)
+def _scalars(signature: Signature, sizes: Sizes, options: Mapping[str, Any]) -> dict[str, float]:
+    """Return the kernel's arguments that are not addresses."""
+    values: dict[str, float] = {size_slot(a): math.prod(sizes.axes[a]) for a in signature.axes}
+    values |= {INNER: sizes.inner, UPSTREAM_STEP: int(options["reduction"] == "none")}
     for option in signature.options:
         value = options[option.name]
-        values.append(REDUCTIONS.index(value) if option.kind == "reduction" else value or 0)
-        formats += "d" if option.kind == "float" else "q"
-    return struct.pack(formats, *values)
+        value = REDUCTIONS.index(value) if option.kind == "reduction" else value
+        values[option.name] = 0 if value is None else value
+    return values

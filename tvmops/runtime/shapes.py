@@ -8,9 +8,8 @@ import numpy as np
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.dtypes import FLOATS, INDEX, compute_type
+from tvmops.runtime.place import Shape
 from tvmops.runtime.signature import Input, Signature
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,41 @@
+"""Any nest at all, with a thread for each point of the outermost loop."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tvmops.compiler.graph import TRUE, Node, ceil_div, const
+from tvmops.compiler.program import Nest
+from tvmops.schedules import scalar
+from tvmops.schedules.choice import Schedule
+from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
+from tvmops.schedules.cuda.fold import Fold
+from tvmops.schedules.cuda.schedule import Launch
+from tvmops.schedules.online import Group
+
+THREADS = const(128)
+
+
+def schedule(nest: Nest) -> Schedule[Launch]:
+    outer = nest.stores[0].axes[:1]
+    count = outer[0].extent if outer else const(1)
+
+    def task(emit: CudaEmitter, number: Node) -> None:
+        point = number * THREADS + THREAD
+        with emit.when(point < count):
+            for axis in outer:
+                emit.bind(axis, point)
+            scalar.compute(emit, partial(_loop, emit), outer, nest.stores)
+
+    return Schedule(TRUE, [Launch(ceil_div(count, THREADS), THREADS, task)])
+
+
+def _loop(
+    emit: CudaEmitter, along: Node, reductions: Sequence[Node], visit: Callable[[], None]
+) -> None:
+    fold = Fold(emit, Group(reductions), many=True)
+    with emit.loop(along.extent) as point:
+        emit.bind(along, point)
+        visit()
+        fold.take(lambda update: update())
+    for reduction, value in fold.finish(const(1)).items():
+        emit.bind(reduction, value)

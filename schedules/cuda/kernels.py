@@ -1,0 +1,62 @@
+"""Turns the rules' launches into TVM functions, and into the data that says how to launch them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir, tirx
+
+from tvmops.compiler.graph import FALSE, Buffer, Node, argument, ceil_div, const, select
+from tvmops.runtime.cuda.launches import WORKSPACE, Description, Formula, Step
+from tvmops.runtime.dtypes import item_size
+from tvmops.schedules.choice import Choice
+from tvmops.schedules.cuda.emitter import BLOCK, BLOCKS, CudaEmitter, on_host
+from tvmops.schedules.cuda.schedule import Launch
+
+_ALIGNMENT = 256
+
+
+def kernels(choices: Sequence[Choice[Launch]]) -> tuple[dict[str, Any], Description]:
+    """Return each kernel by name, and their description."""
+    functions, emitters = {}, []
+    used: dict[Buffer, Node] = {}
+    for number, choice in enumerate(choices):
+        emit = CudaEmitter()
+        # A grid is limited in size, so a block may have to take several tasks.
+        with emit.stride(BLOCK, on_host(choice.step.tasks), BLOCKS) as (_, task):
+            choice.step.body(emit, task)
+        for node in emit.parameters:
+            if node.op == "address" and node.data.temporary:
+                used[node.data] = used.get(node.data, FALSE) | choice.active
+        function = tirx.PrimFunc(list(emit.parameters.values()), emit.body(), ir.PrimType("void"))
+        functions[f"{choice.rule}_{number}"] = function
+        emitters.append(emit)
+
+    offsets, total = {}, const(0)
+    for buffer, condition in used.items():
+        size = const(item_size(buffer.dtype))
+        for extent in buffer.shape:
+            size *= extent
+        offsets[buffer] = total
+        total += select(condition, ceil_div(size, _ALIGNMENT) * _ALIGNMENT, 0)
+
+    def formula(node: Node) -> Formula:
+        if node.op == "host":
+            return formula(node.data)
+        if node.op == "address":
+            buffer = node.data
+            return (
+                formula(argument(WORKSPACE) + offsets[buffer]) if buffer.temporary else buffer.name
+            )
+        return [node.op, *map(formula, node.args)] if node.args else node.data
+
+    steps = [
+        Step(
+            name,
+            formula(select(choice.active, choice.step.tasks, 0)),
+            formula(choice.step.threads),
+            formula(choice.step.shared_bytes),
+            [formula(node) for node in emit.parameters],
+        )
+        for name, choice, emit in zip(functions, choices, emitters, strict=True)
+    ]
+    return functions, Description(formula(total), steps)

@@ -1,0 +1,25 @@
+"""What a CUDA rule returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tvmops.compiler.graph import Node, const
+from tvmops.compiler.program import Nest
+from tvmops.schedules.choice import Schedule
+from tvmops.schedules.cuda.emitter import CudaEmitter
+
+WARP = 32
+MOST_THREADS = 512  # In a block. Each may then have 128 registers, so that nothing spills.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel. A block of `threads`, a power of two, does each of `tasks` tasks."""
+
+    tasks: Node
+    threads: Node
+    body: Callable[[CudaEmitter, Node], None]
+    shared_bytes: Node = field(default_factory=lambda: const(0))
+
+
+Rule = Callable[[Nest], Schedule[Launch] | None]

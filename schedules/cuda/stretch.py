@@ -1,0 +1,201 @@
+"""A team of threads walks a stretch of an axis, in chunks that move as 16-byte loads and stores.
+
+Chunks are aligned in memory, not in the row, so any row length gets them. The few elements before
+the first chunk and after the last move one at a time.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from tvm import tirx
+
+from tvmops.compiler.graph import TRUE, Buffer, Node, Store, ceil_div, const, minimum, select, walk
+from tvmops.runtime.dtypes import INDEX, item_size
+from tvmops.schedules.cuda.emitter import THREAD, THREADS, CudaEmitter, narrowed, storage, widened
+from tvmops.schedules.cuda.fold import Fold
+from tvmops.schedules.emitter import flat_buffer
+
+WORD_BYTES = 16
+TILE_BYTES = 64  # What a thread has in flight at once: enough to hide the memory's latency.
+MOST_CHUNKS = 8
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The loads and stores that run along the last of `axes`, and how they are cut up."""
+
+    axes: tuple[Node, ...]
+    stores: Sequence[Store]
+    adjacent: bool = True
+
+    @cached_property
+    def streams(self) -> list[Node]:
+        nodes = walk(store.value for store in self.stores)
+        return [node for node in nodes if node.op == "load" and node.args == self.axes]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        written = [store.buffer for store in self.stores if store.axes == self.axes]
+        return [stream.data for stream in self.streams] + written
+
+    @cached_property
+    def chunk(self) -> int:
+        """The elements in a chunk."""
+        sizes = [item_size(buffer.dtype) for buffer in self.buffers if self.adjacent]
+        return WORD_BYTES // min(sizes, default=WORD_BYTES)
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        """The bytes that are read for a chunk."""
+        return sum(self.chunk * item_size(stream.data.dtype) for stream in self.streams)
+
+    @cached_property
+    def tile(self) -> int:
+        """The chunks that a thread loads before it computes."""
+        return min(max(TILE_BYTES // max(self.chunk_bytes, 1), 1), MOST_CHUNKS)
+
+
+class Stretch:
+    """One thread's share of [begin, end), in a team of `team` neighbouring threads.
+
+    If `resident` holds, the first pass leaves each chunk in shared memory for the later ones.
+    A thread reads back only what it wrote, so that needs no barrier.
+    """
+
+    def __init__(
+        self,
+        emit: CudaEmitter,
+        traffic: Traffic,
+        bounds: tuple[Node, Node],
+        team: Node,
+        resident: Node | None = None,
+    ) -> None:
+        self._emit, self._traffic, self._team, self._resident = emit, traffic, team, resident
+        self._lane = const(0) if team is const(1) else THREAD & (team - 1)
+        self._begin, end = bounds
+        self._head, self._passes = const(0), 0
+        if traffic.chunk > 1:
+            first = emit.pointer(traffic.buffers[0], (*traffic.axes[:-1], self._begin))
+            ahead = emit.adopt(emit.call("until_aligned", first, dtype=INDEX), INDEX)
+            self._head = minimum(ahead, end - self._begin)
+        self._chunks = (end - self._begin - self._head) // traffic.chunk
+        self._loose = end - self._begin - self._chunks * traffic.chunk
+
+    def reduce(self, fold: Fold, needed: Node = TRUE) -> None:
+        """Give `fold` this thread's elements."""
+        with self._emit.when(needed):
+            with self._tiles(self._traffic.streams) as (first, registers):
+                fold.take(partial(self._each_in_tile, first, registers))
+            with self._loose_elements() as column:
+                fold.take(partial(self._at, column))
+        self._passes += 1
+
+    def store(self, stores: Sequence[Store]) -> None:
+        """Compute and write this thread's elements."""
+        emit, traffic = self._emit, self._traffic
+        used = walk((store.value for store in stores), emit)
+        with (
+            self._tiles([s for s in traffic.streams if s in used]) as (first, registers),
+            self._chunks_of_tile(first) as (place, start),
+        ):
+            for store in stores:
+                with emit.when(emit.is_given(store.buffer)):
+                    result = self._registers(store.buffer, 1)
+                    with self._elements(place, start, registers) as step:
+                        value = emit.expr(narrowed(store.value, store.buffer))
+                        emit.add(tirx.BufferStore(result, value, [emit.expr(step)]))
+                    target = self._in_memory(store.buffer, start)
+                    emit.do(f"store<{traffic.chunk}>", target, self._pointer(result, const(0)))
+        with self._loose_elements() as column:
+            self._at(column, lambda: emit.store(*stores))
+
+    @contextmanager
+    def _tiles(self, streams: Sequence[Node]) -> Iterator[tuple[Node, dict[Node, Any]]]:
+        """Loop over the tiles. Yield the thread's count of earlier chunks, and the registers."""
+        emit, tile = self._emit, self._traffic.tile
+        with emit.stride(self._lane, self._chunks, self._team * tile) as (number, _):
+            registers = {stream: self._registers(stream.data, tile) for stream in streams}
+            first = number * tile
+            if self._resident is None or not self._passes:
+                self._move(first, registers, "load")
+            else:
+                for condition, move in ((self._resident, "recall"), (~self._resident, "load")):
+                    with emit.when(condition):
+                        self._move(first, registers, move)
+            if self._resident is not None and not self._passes:
+                with emit.when(self._resident):
+                    self._move(first, registers, "keep")
+            yield first, registers
+
+    def _move(self, first: Node, registers: dict[Node, Any], move: str) -> None:
+        """Load a tile from global memory, keep it in shared memory, or recall it from there."""
+        emit, traffic = self._emit, self._traffic
+        with self._chunks_of_tile(first) as (place, start):
+            before = 0
+            for stream in traffic.streams:
+                size = traffic.chunk * item_size(stream.data.dtype)
+                if stream in registers:
+                    held = self._pointer(registers[stream], place * traffic.chunk)
+                    slot = (
+                        (first + place) * traffic.chunk_bytes + before
+                    ) * THREADS + THREAD * size
+                    name = "load_aligned" if move == "load" and not before else move
+                    source = self._in_memory(stream.data, start) if move == "load" else slot
+                    emit.do(f"{name}<{traffic.chunk}>", held, source)
+                before += size
+
+    @contextmanager
+    def _chunks_of_tile(self, first: Node) -> Iterator[tuple[Node, Node]]:
+        """Yield each chunk's place in the tile, and its first column."""
+        with self._emit.loop(self._traffic.tile, "chunk", unrolled=True) as place:
+            number = (first + place) * self._team + self._lane
+            with self._emit.when(number < self._chunks):
+                yield place, self._begin + self._head + number * self._traffic.chunk
+
+    @contextmanager
+    def _elements(self, place: Node, start: Node, registers: dict[Node, Any]) -> Iterator[Node]:
+        emit, traffic = self._emit, self._traffic
+        with emit.loop(traffic.chunk, "element", unrolled=True) as step:
+            emit.enter(traffic.axes[-1], start, step)
+            for stream, held in registers.items():
+                read = tirx.BufferLoad(held, [emit.expr(place * traffic.chunk + step)])
+                stored = emit.adopt(read, storage(stream.data))
+                emit.bind(stream, widened(stored, stream.data, stream.dtype))
+            yield step
+
+    def _each_in_tile(
+        self, first: Node, registers: dict[Node, Any], body: Callable[[], None]
+    ) -> None:
+        with self._chunks_of_tile(first) as (place, start), self._elements(place, start, registers):
+            body()
+
+    @contextmanager
+    def _loose_elements(self) -> Iterator[Node]:
+        count = self._loose if self._traffic.chunk > 1 else const(0)
+        with self._emit.stride(self._lane, count, self._team) as (_, i):
+            yield self._begin + i + select(i < self._head, 0, self._chunks * self._traffic.chunk)
+
+    def _at(self, column: Node, body: Callable[[], None]) -> None:
+        with self._emit.scope():
+            self._emit.bind(self._traffic.axes[-1], column)
+            body()
+
+    def _registers(self, buffer: Buffer, chunks: int) -> Any:
+        name, count = f"{buffer.name.lstrip('@')}_held", chunks * self._traffic.chunk
+        registers = flat_buffer(name, storage(buffer), count, WORD_BYTES, "local")
+        self._emit.add(tirx.AllocBuffer(registers))
+        return registers
+
+    def _pointer(self, registers: Any, place: Node) -> Any:
+        return tirx.address_of(tirx.BufferLoad(registers, [self._emit.expr(place)]))
+
+    def _in_memory(self, buffer: Buffer, start: Node) -> Any:
+        return self._emit.pointer(buffer, (*self._traffic.axes[:-1], start))
+
+
+def shared_bytes(traffic: Traffic, team: Node, threads: Node) -> Node:
+    """Return the shared memory in which a block can keep its rows."""
+    return ceil_div(traffic.axes[-1].extent // traffic.chunk, team) * threads * traffic.chunk_bytes

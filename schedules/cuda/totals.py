@@ -1,0 +1,19 @@
+"""Reductions to one number, such as the sum of a loss's rows."""
+
+from tvmops.compiler.graph import TRUE
+from tvmops.compiler.program import Nest
+from tvmops.schedules.choice import Schedule
+from tvmops.schedules.cuda.schedule import Launch
+from tvmops.schedules.cuda.segments import Segments
+from tvmops.schedules.cuda.stretch import Traffic
+from tvmops.schedules.online import Group
+
+
+def schedule(nest: Nest) -> Schedule[Launch] | None:
+    first = nest.stores[0]
+    if first.axes or not first.value.is_reduction:
+        return None
+    segments = Segments(Traffic(first.value.args[1:], nest.stores))
+    return Schedule(
+        TRUE, segments.reduce(Group(nest.values), lambda emit: emit.store(*nest.stores))
+    )

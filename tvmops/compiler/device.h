@@ -1,0 +1,122 @@
+// The primitives that generated CUDA kernels call. With TVMOPS_EMULATED, check/emulator.h stands
+// in for the hardware.
+#include <math.h>
+#include <stdint.h>
+
+#ifndef TVMOPS_EMULATED
+#include <math_constants.h>
+#define TVMOPS_INLINE __device__ __forceinline__
+
+namespace tvmops {
+TVMOPS_INLINE float power_of_two(float x) {  // Within 2 units in the last place.
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TVMOPS_INLINE float max(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+TVMOPS_INLINE float from_float16(uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+TVMOPS_INLINE uint16_t to_float16(float x) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+TVMOPS_INLINE uint16_t to_bfloat16(float x) {
+  uint16_t bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+TVMOPS_INLINE void copy_word(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
+TVMOPS_INLINE char* shared_at(int64_t offset, int) {
+  extern __shared__ uint4 rows[];
+  return (char*)rows + (uint32_t)offset;
+}
+}  // namespace tvmops
+#endif
+
+namespace tvmops {
+constexpr int WARP = 32, WORD = 16;
+
+TVMOPS_INLINE int64_t thread() { return threadIdx.x; }
+TVMOPS_INLINE int64_t threads() { return blockDim.x; }
+TVMOPS_INLINE int64_t block() { return blockIdx.x; }
+TVMOPS_INLINE int64_t blocks() { return gridDim.x; }
+TVMOPS_INLINE void barrier() { __syncthreads(); }
+
+// Rounding the product costs exp a relative 6e-8 for each unit of x: 7e-6 at the very most.
+TVMOPS_INLINE float exp(float x) { return power_of_two(x * 1.44269504f); }
+TVMOPS_INLINE double exp(double x) { return ::exp(x); }
+#define TVMOPS_FUNCTION(name, library)                               \
+  TVMOPS_INLINE float name(float x) { return ::library##f(x); }     \
+  TVMOPS_INLINE double name(double x) { return ::library(x); }
+TVMOPS_FUNCTION(expm1, expm1)
+TVMOPS_FUNCTION(log, log)
+TVMOPS_FUNCTION(log1p, log1p)
+TVMOPS_FUNCTION(tanh, tanh)
+TVMOPS_FUNCTION(abs, fabs)
+
+// Unlike CUDA's own, these keep NaN.
+template <class T> TVMOPS_INLINE T max(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> TVMOPS_INLINE T min(T a, T b) { return a < b || a != a ? a : b; }
+
+TVMOPS_INLINE float from_bfloat16(uint16_t bits) { return __uint_as_float((uint32_t)bits << 16); }
+
+template <class T> TVMOPS_INLINE int64_t until_aligned(const T* at) {
+  return -(uintptr_t)at % WORD / sizeof(T);
+}
+
+template <int N, class T> TVMOPS_INLINE void copy(T* to, const T* from, bool aligned) {
+  if (N * sizeof(T) % WORD == 0 && aligned) {
+#pragma unroll
+    for (int i = 0; i < N; i += WORD / sizeof(T)) copy_word(to + i, from + i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) to[i] = from[i];
+  }
+}
+
+// Chunks are aligned in a kernel's first input. Another array may be a view that is not.
+template <int N, class T> TVMOPS_INLINE void load_aligned(T* held, const T* from) {
+  copy<N>(held, from, true);
+}
+template <int N, class T> TVMOPS_INLINE void load(T* held, const T* from) {
+  copy<N>(held, from, !until_aligned(from));
+}
+template <int N, class T> TVMOPS_INLINE void store(T* to, const T* held) {
+  copy<N>(to, held, !until_aligned(to));
+}
+template <int N, class T> TVMOPS_INLINE void keep(const T* held, int64_t offset) {
+  copy<N>((T*)shared_at(offset, N * sizeof(T)), held, true);
+}
+template <int N, class T> TVMOPS_INLINE void recall(T* held, int64_t offset) {
+  copy<N>(held, (const T*)shared_at(offset, N * sizeof(T)), true);
+}
+
+struct Add { template <class T> static TVMOPS_INLINE T of(T a, T b) { return a + b; } };
+struct Max { template <class T> static TVMOPS_INLINE T of(T a, T b) { return max(a, b); } };
+struct Min { template <class T> static TVMOPS_INLINE T of(T a, T b) { return min(a, b); } };
+
+template <class Op, class T> TVMOPS_INLINE T over_lanes(T value, int lanes) {
+  for (int step = lanes / 2; step; step /= 2)
+    value = Op::of(value, __shfl_xor_sync(0xffffffff, value, step));
+  return value;
+}
+
+// Gives each thread the result over its team: `team` neighbours, a power of two. Every thread of
+// the block must call it.
+template <class Op, class T> TVMOPS_INLINE T over_team(T value, int team) {
+  if (team <= WARP) return over_lanes<Op>(value, team);
+  __shared__ T of_warp[WARP];
+  int warp = threadIdx.x / WARP, warps = team / WARP;
+  value = over_lanes<Op>(value, WARP);
+  __syncthreads();  // The last call's readers have finished.
+  if (threadIdx.x % WARP == 0) of_warp[warp] = value;
+  __syncthreads();
+  return over_lanes<Op>(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))], warps);
+}
+}  // namespace tvmops

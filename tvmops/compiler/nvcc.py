@@ -1,0 +1,62 @@
+"""Compiles CUDA C to machine code, which needs nvcc but no GPU."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tvmops.errors import UnavailableError
+from tvmops.runtime.cuda.gpu import capability_of
+
+_PORTABLE_CODE = ("arch=compute_80,code=sm_80", "arch=compute_90,code=[sm_90,compute_90]")
+
+
+def find() -> str | None:
+    """Return nvcc from CUDA_HOME, else from the path, else from the usual folder."""
+    folders = (
+        os.environ.get("CUDA_HOME", "") + "/bin",
+        os.environ.get("PATH", ""),
+        "/usr/local/cuda/bin",
+    )
+    return next(filter(None, (shutil.which("nvcc", path=folder) for folder in folders)), None)
+
+
+def check(subject: str) -> str:
+    if command := find():
+        return command
+    raise UnavailableError(
+        f"{subject}: compiling for CUDA needs nvcc, but none was found. Install the CUDA toolkit, "
+        "or load a bundle that was built elsewhere with `tvmops build --target cuda`."
+    )
+
+
+def run(subject: str, source: str, *flags: str) -> tuple[bytes, str]:
+    """Return what nvcc makes of the source with these flags, and what it printed."""
+    with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
+        path, output = Path(folder, "kernels.cu"), Path(folder, "output")
+        path.write_text(source)
+        # A product fused into a sum in one pass and not in another would make them disagree.
+        command = [
+            check(subject),
+            "-std=c++17",
+            "-fmad=false",
+            "-w",
+            *flags,
+            str(path),
+            "-o",
+            str(output),
+        ]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+        if done.returncode:
+            reason = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[0]
+            raise UnavailableError(f"{subject}: nvcc could not compile the kernels ({reason}).")
+        return output.read_bytes(), done.stdout + done.stderr
+
+
+def machine_code(subject: str, source: str, target: str) -> bytes:
+    chip = capability_of(target)
+    codes = _PORTABLE_CODE if chip is None else (f"arch=compute_{chip},code=sm_{chip}",)
+    return run(subject, source, "-fatbin", *(f"-gencode={code}" for code in codes))[0]

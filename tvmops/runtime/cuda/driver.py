@@ -1,0 +1,157 @@
+"""Real GPUs, through the CUDA driver's C interface and each device's primary context."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import weakref
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from tvmops.runtime.cuda.gpu import Code, GpuError
+
+LIBRARY = "libcuda.so.1"
+_OUT_OF_MEMORY = 2
+_MAJOR, _MINOR, _SHARED_PER_BLOCK = 75, 76, 97  # Attributes of a device.
+_DYNAMIC_SHARED = 8  # An attribute of a kernel.
+_STATIC_SHARED_BYTES = 2048  # Kept back for the reductions in compiler/device.h.
+
+_PROTOTYPES: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuGetErrorString": [c_int, POINTER(c_char_p)],
+    "cuDeviceGetCount": [POINTER(c_int)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
+    "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
+    "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
+    "cuMemFree_v2": [c_uint64],
+    "cuMemcpy": [c_uint64, c_uint64, c_size_t],
+    "cuStreamSynchronize": [c_void_p],
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(LIBRARY)
+        for name, types in _PROTOTYPES.items():
+            getattr(library, name).argtypes = types
+    except (OSError, AttributeError):
+        raise GpuError(f"NVIDIA's driver ({LIBRARY}) is not installed") from None
+    return library
+
+
+def _call(name: str, *args: Any) -> None:
+    status = getattr(_library(), name)(*args)
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("tvmops: the GPU is out of memory.")
+    if status:
+        text = c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        raise GpuError(f"the driver reports: {(text.value or b'error %d' % status).decode()}")
+
+
+def _get(kind: Any, name: str, *args: Any) -> Any:
+    result = kind()
+    _call(name, byref(result), *args)
+    return result.value
+
+
+def count() -> int:
+    """Return the number of GPUs, or raise GpuError with the reason why there are none."""
+    _call("cuInit", 0)
+    return _get(c_int, "cuDeviceGetCount")
+
+
+@functools.cache
+def gpu(ordinal: int) -> "RealGpu":
+    if ordinal >= count():
+        raise GpuError(f"the driver lists {count()} GPUs")
+    return RealGpu(ordinal)
+
+
+def parameter_pointers(words: Sequence[float]) -> Any:
+    """Return parameters as cuLaunchKernel takes them: pointers, here followed by the values."""
+    size = len(words)
+    block = (c_uint64 * (2 * size))()
+    values = ctypes.addressof(block) + 8 * size
+    formats = "".join(["d" if type(word) is float else "q" for word in words])
+    struct.pack_into(f"{size}Q{formats}", block, 0, *range(values, values + 8 * size, 8), *words)
+    return block
+
+
+class RealGpu:
+    """A device, in the context that PyTorch and CuPy also use."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._device = _get(c_int, "cuDeviceGet", ordinal)
+        name = ctypes.create_string_buffer(256)
+        _call("cuDeviceGetName", name, len(name), self._device)
+        self.name = name.value.decode()
+        self.target = f"cuda:sm_{self._attribute(_MAJOR)}{self._attribute(_MINOR)}"
+        self.shared_limit = self._attribute(_SHARED_PER_BLOCK) - _STATIC_SHARED_BYTES
+
+    def _attribute(self, number: int) -> int:
+        return _get(c_int, "cuDeviceGetAttribute", number, self._device)
+
+    @functools.cached_property
+    def _context(self) -> int:
+        return _get(c_void_p, "cuDevicePrimaryCtxRetain", self._device)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            _get(c_void_p, "cuCtxPopCurrent_v2")
+
+    def load(self, code: Code) -> dict[str, Any]:
+        module = _get(c_void_p, "cuModuleLoadData", code.binary)
+        kernels = {n: _get(c_void_p, "cuModuleGetFunction", module, n.encode()) for n in code.names}
+        for kernel in kernels.values():
+            _call("cuFuncSetAttribute", kernel, _DYNAMIC_SHARED, self.shared_limit)
+        return kernels
+
+    def launch(
+        self,
+        kernel: Any,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        stream: int,
+        words: Sequence[float],
+    ) -> None:
+        grid = (blocks, 1, 1, threads, 1, 1)
+        _call(
+            "cuLaunchKernel", kernel, *grid, shared_bytes, stream, parameter_pointers(words), None
+        )
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        with self.active():
+            address = _get(c_uint64, "cuMemAlloc_v2", max(size, 1))
+        owner = _Owner()
+        weakref.finalize(owner, self._free, address).atexit = False
+        return address, owner
+
+    def _free(self, address: int) -> None:
+        with self.active():
+            _call("cuStreamSynchronize", None)
+            _call("cuMemFree_v2", address)
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        with self.active():
+            _call("cuMemcpy", to, source, size)
+            _call("cuStreamSynchronize", None)
+
+
+class _Owner:
+    """Lives as long as a piece of device memory is needed."""

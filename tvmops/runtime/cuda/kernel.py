@@ -1,0 +1,56 @@
+"""A variant's CUDA kernels, read from a module: a zip archive with three files for each variant."""
+
+import functools
+import io
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvmops.errors import UnavailableError
+from tvmops.runtime.cuda.gpu import Code, Gpu, GpuError
+from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE, Description, evaluate
+from tvmops.runtime.library import Run
+from tvmops.runtime.signature import Signature
+from tvmops.runtime.variant import Variant
+
+MOST_BLOCKS = 2**31 - 1
+SOURCE, BINARY, DESCRIPTION = ".cu", ".fatbin", ".json"
+
+
+class CudaKernel:
+    """One variant on one GPU. Its code goes to the device at the first call."""
+
+    def __init__(self, module: bytes, symbol: str, variant: Variant, gpu: Gpu) -> None:
+        self.variant, self._gpu = variant, gpu
+        with zipfile.ZipFile(io.BytesIO(module)) as archive:
+            self.description = Description.from_json(archive.read(symbol + DESCRIPTION))
+            names = tuple(step.name for step in self.description.steps)
+            self.code = Code(names, archive.read(symbol + SOURCE), archive.read(symbol + BINARY))
+
+    @functools.cached_property
+    def _handles(self) -> dict[str, Any]:
+        return self._gpu.load(self.code)
+
+    def prepare(self, signature: Signature, scalars: Mapping[str, float]) -> Run:
+        gpu = self._gpu
+        planned = self.description.for_sizes({**scalars, SHARED_LIMIT: gpu.shared_limit})
+
+        def run(place: Any, pointers: Sequence[int]) -> bool:
+            # The caller's allocator orders the memory's reuse after this stream's work.
+            workspace = place.workspace(planned.workspace_bytes)
+            addresses = dict(zip(signature.pointer_slots, pointers, strict=True))
+            addresses[WORKSPACE], stream = place.address(workspace), place.stream()
+            try:
+                with gpu.active():
+                    for step in planned.steps:
+                        words = [evaluate(parameter, addresses) for parameter in step.parameters]
+                        size = (min(step.tasks, MOST_BLOCKS), step.threads, step.shared_bytes)
+                        gpu.launch(self._handles[step.name], *size, stream, words)
+            except GpuError as error:
+                raise UnavailableError(
+                    f"{signature.name}: the CUDA kernel cannot run on {gpu.name}: {error}. If the "
+                    "driver is older than the CUDA toolkit that built the kernel, upgrade it."
+                ) from None
+            return True
+
+        return run

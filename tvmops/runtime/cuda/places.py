@@ -1,0 +1,211 @@
+"""Arrays in a GPU's memory: PyTorch's, CuPy's, and the plain ones that `tvmops check` uses.
+
+Nothing here waits for the device, but for the plain arrays' copies.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvmops.errors import InvalidArgumentError, UnavailableError, UnsupportedError
+from tvmops.runtime.arrays import address
+from tvmops.runtime.cuda import driver
+from tvmops.runtime.cuda.gpu import Gpu, GpuError
+from tvmops.runtime.dtypes import FLOATS, numpy_type
+from tvmops.runtime.place import Geometry, Place, Shape
+
+_BYTE = np.dtype(np.uint8)
+_LARGEST_INDEX = np.iinfo(np.int64).max
+
+
+def find_gpu(subject: str, ordinal: int = 0) -> Gpu:
+    try:
+        return driver.gpu(ordinal)
+    except GpuError:
+        raise UnavailableError(
+            f"{subject}: the CUDA kernel needs a GPU, but none was found. Run `tvmops info` "
+            "to see why."
+        ) from None
+
+
+def cuda_place(operator: str, array: Any) -> "CudaPlace | None":
+    """Return where an array is, if that is a GPU."""
+    if isinstance(array, DeviceArray):
+        return PlainPlace(array.gpu)
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(array, torch.Tensor) and array.is_cuda:
+        return TorchPlace(find_gpu(operator, array.device.index), torch, array.device)
+    if cupy and isinstance(array, cupy.ndarray):
+        return CupyPlace(find_gpu(operator, array.device.id), cupy, array.device)
+    return None
+
+
+@dataclass(frozen=True)
+class CudaPlace(Place):
+    gpu: Gpu
+
+    def stream(self) -> int:
+        """Return the handle of the caller's current stream."""
+        raise NotImplementedError
+
+    def workspace(self, size: int) -> Any:
+        return self.empty((size,), _BYTE)
+
+    def overlap(self, a: Any, b: Any) -> bool:
+        (a_low, a_high), (b_low, b_high) = self.geometry(a).bounds, self.geometry(b).bounds
+        return max(a_low, b_low) < min(a_high, b_high)
+
+
+@dataclass(frozen=True)
+class TorchPlace(CudaPlace):
+    torch: Any
+    device: Any
+
+    def __str__(self) -> str:
+        return f"a PyTorch tensor on {self.device}"
+
+    def accept(self, operator: str, name: str, array: Any) -> Any:
+        if array.layout != self.torch.strided or array.is_nested:
+            raise InvalidArgumentError(
+                f"{operator}: {name} is sparse or nested, but must be dense."
+            )
+        dtype = str(array.dtype).removeprefix("torch.")
+        if dtype not in FLOATS and dtype not in np.sctypeDict:
+            raise InvalidArgumentError(
+                f"{operator}: {name} is {dtype}, which tvmops does not read."
+            )
+        return array
+
+    def check_untracked(self, operator: str, arrays: Any) -> None:
+        if self.torch.is_grad_enabled() and any(a is not None and a.requires_grad for a in arrays):
+            raise UnsupportedError(
+                f"{operator}: an input requires a gradient, but autograd does not record this "
+                "call. Use value_and_grad, or detach the input."
+            )
+
+    def layout(self, array: Any) -> tuple[Shape, np.dtype]:
+        return tuple(array.shape), numpy_type(str(array.dtype).removeprefix("torch."))
+
+    def geometry(self, array: Any) -> Geometry:
+        strides = tuple(step * array.element_size() for step in array.stride())
+        return Geometry(array.data_ptr(), *self.layout(array), strides)
+
+    def address(self, array: Any) -> int:
+        return 0 if array is None else array.data_ptr()
+
+    def readable(self, array: Any, dtype: np.dtype) -> Any:
+        if not array.is_neg() and self.geometry(array).is_clean(dtype):
+            return array
+        clean = self.empty(array.shape, dtype).copy_(array.detach())
+        if array.dtype == self.torch.uint64:  # Large values must not wrap into ignore_index.
+            clean.masked_fill_(clean < 0, _LARGEST_INDEX)
+        return clean
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Any:
+        return self.torch.empty(shape, dtype=getattr(self.torch, dtype.name), device=self.device)
+
+    def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
+        with self.torch.no_grad():
+            return self.empty(shape, dtype).fill_(value)
+
+    def deliver(self, out: Any, written: Any) -> None:
+        if written is not out:
+            out.detach().copy_(written)
+        self.torch.autograd.graph.increment_version(out)
+
+    def stream(self) -> int:
+        return self.torch.cuda.current_stream(self.device).cuda_stream
+
+
+@dataclass(frozen=True)
+class CupyPlace(CudaPlace):
+    cupy: Any
+    device: Any
+
+    def __str__(self) -> str:
+        return f"a CuPy array on GPU {self.device.id}"
+
+    def geometry(self, array: Any) -> Geometry:
+        return Geometry(array.data.ptr, array.shape, array.dtype, array.strides)
+
+    def address(self, array: Any) -> int:
+        return 0 if array is None else array.data.ptr
+
+    def readable(self, array: Any, dtype: np.dtype) -> Any:
+        if self.geometry(array).is_clean(dtype):
+            return array
+        with self.device:
+            if array.dtype == np.uint64:  # Large values must not wrap into ignore_index.
+                array = self.cupy.minimum(array, np.uint64(_LARGEST_INDEX))
+            return array.astype(dtype, order="C")
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Any:
+        with self.device:
+            return self.cupy.empty(shape, dtype)
+
+    def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
+        result = self.empty(shape, dtype)
+        self.deliver(result, value)
+        return result
+
+    def deliver(self, out: Any, written: Any) -> None:
+        if written is not out:
+            with self.device:
+                out[...] = written
+
+    def stream(self) -> int:
+        with self.device:
+            return self.cupy.cuda.get_current_stream().ptr
+
+
+class DeviceArray:
+    """A contiguous array on a GPU, for hosts that have neither PyTorch nor CuPy."""
+
+    def __init__(self, gpu: Gpu, shape: Shape, dtype: np.dtype) -> None:
+        self.gpu, self.shape, self.dtype = gpu, shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.address, self._owner = gpu.allocate(self.nbytes)
+
+    @staticmethod
+    def upload(gpu: Gpu, host: np.ndarray) -> "DeviceArray":
+        host = np.asarray(host, order="C")
+        array = DeviceArray(gpu, host.shape, host.dtype)
+        gpu.copy(array.address, address(host), array.nbytes)
+        return array
+
+    def download(self) -> np.ndarray:
+        host = np.empty(self.shape, self.dtype)
+        self.gpu.copy(address(host), self.address, self.nbytes)
+        return host
+
+
+@dataclass(frozen=True)
+class PlainPlace(CudaPlace):
+    def __str__(self) -> str:
+        return f"an array on {self.gpu.name}"
+
+    def geometry(self, array: Any) -> Geometry:
+        shape, size = array.shape, array.dtype.itemsize
+        strides = tuple(size * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        return Geometry(array.address, shape, array.dtype, strides)
+
+    def address(self, array: Any) -> int:
+        return 0 if array is None else array.address
+
+    def readable(self, array: Any, dtype: np.dtype) -> Any:
+        if array.dtype == dtype:
+            return array
+        return DeviceArray.upload(self.gpu, array.download().astype(dtype))
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Any:
+        return DeviceArray(self.gpu, shape, dtype)
+
+    def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
+        number = value.download() if isinstance(value, DeviceArray) else value
+        return DeviceArray.upload(self.gpu, np.full(shape, number, dtype))
+
+    def stream(self) -> int:
+        return 0

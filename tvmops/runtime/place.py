@@ -1,0 +1,84 @@
+"""Where a call's arrays are, and what can be done with them there."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where an array's elements are. Strides are in bytes."""
+
+    address: int
+    shape: Shape
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    writeable: bool = True
+
+    @property
+    def steps(self) -> list[tuple[int, int]]:
+        """The size and stride of each axis along which an index can move."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return [(size, stride) for size, stride in pairs if size > 1 and all(self.shape)]
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The first byte, and the one after the last."""
+        reaches = [(size - 1) * stride for size, stride in self.steps]
+        low = self.address + sum(min(reach, 0) for reach in reaches)
+        return low, low + (sum(map(abs, reaches)) + self.dtype.itemsize) * all(self.shape)
+
+    def is_clean(self, dtype: np.dtype) -> bool:
+        """Tell whether a kernel can use this memory as an array of `dtype`."""
+        sizes = [size for size, _ in self.steps]
+        dense = [dtype.itemsize * math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
+        aligned = self.dtype == dtype and self.address % dtype.itemsize == 0
+        return aligned and [stride for _, stride in self.steps] == dense
+
+
+class Place:
+    """One device's memory, as one array library uses it."""
+
+    gpu: Any  # None for the host.
+
+    def accept(self, operator: str, name: str, array: Any) -> Any:
+        """Return an argument that is in this place as an array, or raise."""
+        return array
+
+    def check_untracked(self, operator: str, arrays: Any) -> None:
+        """Raise if the array library would expect to differentiate this call."""
+
+    def layout(self, array: Any) -> tuple[Shape, np.dtype]:
+        return array.shape, array.dtype
+
+    def geometry(self, array: Any) -> Geometry:
+        raise NotImplementedError
+
+    def address(self, array: Any) -> int:
+        """Return where the elements start, or 0 for None."""
+        raise NotImplementedError
+
+    def readable(self, array: Any, dtype: np.dtype) -> Any:
+        """Return the array itself if a kernel can read it as `dtype`, or else one clean copy."""
+        raise NotImplementedError
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Any:
+        raise NotImplementedError
+
+    def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
+        """Return an array filled with a number, or with an array of no axes."""
+        raise NotImplementedError
+
+    def overlap(self, a: Any, b: Any) -> bool:
+        raise NotImplementedError
+
+    def deliver(self, out: Any, written: Any) -> None:
+        """Finish a result for the caller's array, which the kernel may have written itself."""
+
+    def result(self, array: Any) -> Any:
+        """Return a result as the array library's own reductions would."""
+        return array
