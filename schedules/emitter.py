@@ -214,11 +214,12 @@ class Emitter(ABC):
     @contextmanager
     def loop(self, count: Operand, name: str = "i", unrolled: bool = False) -> Iterator[Node]:
         """Repeat the body, and yield the counter."""
-        counter, extent = tirx.Var(name, INDEX), self.expr(count)
+        extent = self.expr(count)
+        counter = tirx.Var(name, dtype := str(extent.ty.dtype))
         with self._block() as block:
-            yield self.adopt(counter, INDEX)
+            yield self.adopt(counter, dtype)
         kind = tirx.ForKind.UNROLLED if unrolled else tirx.ForKind.SERIAL
-        self.add(tirx.For(counter, index(0), extent, kind, sequence(block.statements)))
+        self.add(tirx.For(counter, tirx.IntImm(dtype, 0), extent, kind, sequence(block.statements)))
 
     @contextmanager
     def stride(self, first: Node, end: Node, step: Node) -> Iterator[tuple[Node, Node]]:
@@ -226,7 +227,7 @@ class Emitter(ABC):
 
         Unlike a counted loop this needs no division, which is slow on a GPU.
         """
-        done = Variable(self, const(0))
+        done = Variable(self, const(0, first.dtype))
         test = tirx.LT(self.expr(first) + done.current() * self.expr(step), self.expr(end))
         with self._block() as block:
             count = done.get()

@@ -25,6 +25,9 @@ def compute(
             along, bodies = ready[0].args[1], [node.args[0] for node in ready]
             loop(along, ready, partial(compute, emit, loop, (*loops, along), (), bodies))
     emit.store(*(store for store in stores if store.axes == loops))
+    for node in nodes:  # Read now: the stores in deeper loops may overwrite this input.
+        if node.op == "load" and node.data.reusable and node.axes <= set(loops):
+            emit.value(node)
     deeper = [store for store in stores if store.axes != loops]
     for along in dict.fromkeys(store.axes[len(loops)] for store in deeper):
         inside = [store for store in deeper if store.axes[len(loops)] is along]

@@ -4,10 +4,13 @@ import struct
 import tempfile
 from pathlib import Path
 
-from tvmops.compiler import codegen, toolchain
+from tvmops.check.emulator import Emulator
+from tvmops.compiler import codegen, cuda_codegen, toolchain
 from tvmops.compiler.graph import TRUE, argument, const, substitute
 from tvmops.compiler.trace import program
 from tvmops.runtime.arrays import address
+from tvmops.runtime.cuda.gpu import Code
+from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE, evaluate
 from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
@@ -28,6 +31,23 @@ def compile_program(traced, machine, level=None, rules=RULES, variant=None):
 def run(compiled, *arguments):
     words = [a if isinstance(a, int) else address(a) for a in arguments]
     assert compiled.run(struct.pack(f"{len(words)}q", *words))
+
+
+def emulate(traced):
+    """Return a function that runs a program's CUDA kernels on NumPy arrays and sizes."""
+    source, description = cuda_codegen.source(traced)
+    gpu = Emulator()
+    kernels = gpu.load(Code(tuple(step.name for step in description.steps), source.encode(), b""))
+
+    def call(*arguments):
+        words = [a if isinstance(a, int) else address(a) for a in arguments]
+        known = dict(zip(traced.slots, words, strict=True)) | {SHARED_LIMIT: gpu.shared_limit}
+        known[WORKSPACE], _owner = gpu.allocate(evaluate(description.workspace_bytes, known))
+        for step in description.for_sizes(known).steps:
+            size = (step.tasks, step.threads, step.shared_bytes)
+            gpu.launch(kernels[step.name], *size, 0, step.parameters)
+
+    return call
 
 
 def active_rules(traced, machine, **sizes):

@@ -22,9 +22,7 @@ from tvmops.runtime.signature import INNER
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, pointer_type
 from tvmops.schedules.memory import address_of, in_bounds, offset
 
-THREAD, THREADS, BLOCK, BLOCKS = (
-    intern("position", INDEX, (), name) for name in ("thread", "threads", "block", "blocks")
-)
+THREAD, THREADS, BLOCK = (intern("position", INDEX, (), n) for n in ("thread", "threads", "block"))
 _FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "abs")
 
 
@@ -69,8 +67,8 @@ class CudaEmitter(Emitter):
         self.inner = const(1)
 
     def enter(self, axis: Node, start: Node, step: Node) -> None:
-        """Put an axis a few steps after `start`, until the current block ends."""
-        self.bind(axis, start + step)
+        """Put an axis `step` after `start`, until the current block ends."""
+        self.bind(axis, start + cast(step, INDEX))
         self._steps[axis] = (self.value(axis), start, step)
 
     def call(self, name: str, *args: Any, dtype: str = "void") -> Any:
@@ -97,10 +95,11 @@ class CudaEmitter(Emitter):
         if node.op == "eq":
             for axis, other in (node.args, node.args[::-1]):
                 value, start, step = self._steps.get(axis, (None, axis, axis))
-                if axis in self and self.value(axis) is value and axis not in other.axes:
-                    # One 64-bit subtraction for the chunk, then a 32-bit test for each element.
+                current = axis in self and self.value(axis) is value
+                if current and step.dtype == "int32" and axis not in other.axes:
+                    # One 64-bit subtraction for the stretch, then a 32-bit test for each element.
                     distance = minimum(maximum(maximum(other, -1) - start, -1), 1 << 30)
-                    return cast(distance, "int32").equals(cast(step, "int32"))
+                    return cast(distance, "int32").equals(step)
         return super().expand(node)
 
     def lower(self, node: Node) -> Value:

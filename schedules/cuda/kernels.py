@@ -9,7 +9,7 @@ from tvmops.compiler.graph import FALSE, Buffer, Node, argument, ceil_div, const
 from tvmops.runtime.cuda.launches import WORKSPACE, Description, Formula, Step
 from tvmops.runtime.dtypes import item_size
 from tvmops.schedules.choice import Choice
-from tvmops.schedules.cuda.emitter import BLOCK, BLOCKS, CudaEmitter, on_host
+from tvmops.schedules.cuda.emitter import BLOCK, CudaEmitter
 from tvmops.schedules.cuda.schedule import Launch
 
 _ALIGNMENT = 256
@@ -21,9 +21,7 @@ def kernels(choices: Sequence[Choice[Launch]]) -> tuple[dict[str, Any], Descript
     used: dict[Buffer, Node] = {}
     for number, choice in enumerate(choices):
         emit = CudaEmitter()
-        # A grid is limited in size, so a block may have to take several tasks.
-        with emit.stride(BLOCK, on_host(choice.step.tasks), BLOCKS) as (_, task):
-            choice.step.body(emit, task)
+        choice.step.body(emit, BLOCK)
         for node in emit.parameters:
             if node.op == "address" and node.data.temporary:
                 used[node.data] = used.get(node.data, FALSE) | choice.active

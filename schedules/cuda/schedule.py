@@ -14,7 +14,10 @@ MOST_THREADS = 512  # In a block. Each may then have 128 registers, so that noth
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel. A block of `threads`, a power of two, does each of `tasks` tasks."""
+    """One kernel. A block of `threads`, a power of two, does each of `tasks` tasks.
+
+    A task covers at least 32 rows or a long stretch of one, so no grid is too large.
+    """
 
     tasks: Node
     threads: Node

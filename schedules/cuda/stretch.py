@@ -12,7 +12,18 @@ from typing import Any
 
 from tvm import tirx
 
-from tvmops.compiler.graph import TRUE, Buffer, Node, Store, ceil_div, const, minimum, select, walk
+from tvmops.compiler.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    Store,
+    cast,
+    ceil_div,
+    const,
+    minimum,
+    select,
+    walk,
+)
 from tvmops.runtime.dtypes import INDEX, item_size
 from tvmops.schedules.cuda.emitter import THREAD, THREADS, CudaEmitter, narrowed, storage, widened
 from tvmops.schedules.cuda.fold import Fold
@@ -20,7 +31,8 @@ from tvmops.schedules.emitter import flat_buffer
 
 WORD_BYTES = 16
 TILE_BYTES = 64  # What a thread has in flight at once: enough to hide the memory's latency.
-MOST_CHUNKS = 8
+TILE_ELEMENTS = 16  # With more, a plain loss needs over 64 registers, and two blocks no longer fit.
+LONGEST_STRETCH = 1 << 30  # Of adjacent elements.
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,9 @@ class Traffic:
     @cached_property
     def tile(self) -> int:
         """The chunks that a thread loads before it computes."""
-        return min(max(TILE_BYTES // max(self.chunk_bytes, 1), 1), MOST_CHUNKS)
+        wide = any(store.value.dtype == "float64" for store in self.stores)
+        elements = TILE_ELEMENTS // 4 if wide else TILE_ELEMENTS
+        return max(min(TILE_BYTES // max(self.chunk_bytes, 1), elements // self.chunk), 1)
 
 
 class Stretch:
@@ -73,16 +87,19 @@ class Stretch:
         team: Node,
         resident: Node | None = None,
     ) -> None:
-        self._emit, self._traffic, self._team, self._resident = emit, traffic, team, resident
-        self._lane = const(0) if team is const(1) else THREAD & (team - 1)
-        self._begin, end = bounds
-        self._head, self._passes = const(0), 0
+        self._emit, self._traffic, self._resident, self._passes = emit, traffic, resident, 0
+        # Counting within the stretch in 32 bits saves a GPU both registers and instructions.
+        self._small = "int32" if traffic.adjacent else INDEX
+        self._team = cast(team, self._small)
+        self._lane = cast(const(0) if team is const(1) else THREAD & (team - 1), self._small)
+        self._begin, length = bounds[0], cast(bounds[1] - bounds[0], self._small)
+        self._head = const(0, self._small)
         if traffic.chunk > 1:
             first = emit.pointer(traffic.buffers[0], (*traffic.axes[:-1], self._begin))
-            ahead = emit.adopt(emit.call("until_aligned", first, dtype=INDEX), INDEX)
-            self._head = minimum(ahead, end - self._begin)
-        self._chunks = (end - self._begin - self._head) // traffic.chunk
-        self._loose = end - self._begin - self._chunks * traffic.chunk
+            ahead = emit.adopt(emit.call("until_aligned", first, dtype="int32"), "int32")
+            self._head = minimum(ahead, length)
+        self._chunks = (length - self._head) // traffic.chunk
+        self._loose = length - self._chunks * traffic.chunk
 
     def reduce(self, fold: Fold, needed: Node = TRUE) -> None:
         """Give `fold` this thread's elements."""
@@ -139,9 +156,10 @@ class Stretch:
                 size = traffic.chunk * item_size(stream.data.dtype)
                 if stream in registers:
                     held = self._pointer(registers[stream], place * traffic.chunk)
+                    threads, thread = (cast(node, self._small) for node in (THREADS, THREAD))
                     slot = (
                         (first + place) * traffic.chunk_bytes + before
-                    ) * THREADS + THREAD * size
+                    ) * threads + thread * size
                     name = "load_aligned" if move == "load" and not before else move
                     source = self._in_memory(stream.data, start) if move == "load" else slot
                     emit.do(f"{name}<{traffic.chunk}>", held, source)
@@ -149,17 +167,19 @@ class Stretch:
 
     @contextmanager
     def _chunks_of_tile(self, first: Node) -> Iterator[tuple[Node, Node]]:
-        """Yield each chunk's place in the tile, and its first column."""
-        with self._emit.loop(self._traffic.tile, "chunk", unrolled=True) as place:
+        """Yield each chunk's place in the tile, and how far into the stretch it starts."""
+        with self._emit.loop(
+            const(self._traffic.tile, self._small), "chunk", unrolled=True
+        ) as place:
             number = (first + place) * self._team + self._lane
             with self._emit.when(number < self._chunks):
-                yield place, self._begin + self._head + number * self._traffic.chunk
+                yield place, self._head + number * self._traffic.chunk
 
     @contextmanager
     def _elements(self, place: Node, start: Node, registers: dict[Node, Any]) -> Iterator[Node]:
         emit, traffic = self._emit, self._traffic
-        with emit.loop(traffic.chunk, "element", unrolled=True) as step:
-            emit.enter(traffic.axes[-1], start, step)
+        with emit.loop(const(traffic.chunk, self._small), "element", unrolled=True) as step:
+            emit.enter(traffic.axes[-1], self._begin, start + step)
             for stream, held in registers.items():
                 read = tirx.BufferLoad(held, [emit.expr(place * traffic.chunk + step)])
                 stored = emit.adopt(read, storage(stream.data))
@@ -174,13 +194,13 @@ class Stretch:
 
     @contextmanager
     def _loose_elements(self) -> Iterator[Node]:
-        count = self._loose if self._traffic.chunk > 1 else const(0)
+        count = self._loose if self._traffic.chunk > 1 else const(0, self._small)
         with self._emit.stride(self._lane, count, self._team) as (_, i):
-            yield self._begin + i + select(i < self._head, 0, self._chunks * self._traffic.chunk)
+            yield i + select(i < self._head, 0, self._chunks * self._traffic.chunk)
 
     def _at(self, column: Node, body: Callable[[], None]) -> None:
         with self._emit.scope():
-            self._emit.bind(self._traffic.axes[-1], column)
+            self._emit.enter(self._traffic.axes[-1], self._begin, column)
             body()
 
     def _registers(self, buffer: Buffer, chunks: int) -> Any:
@@ -193,7 +213,9 @@ class Stretch:
         return tirx.address_of(tirx.BufferLoad(registers, [self._emit.expr(place)]))
 
     def _in_memory(self, buffer: Buffer, start: Node) -> Any:
-        return self._emit.pointer(buffer, (*self._traffic.axes[:-1], start))
+        return self._emit.pointer(
+            buffer, (*self._traffic.axes[:-1], self._begin + cast(start, INDEX))
+        )
 
 
 def shared_bytes(traffic: Traffic, team: Node, threads: Node) -> Node:

@@ -5,7 +5,7 @@ from tvmops.compiler.program import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda import whole_rows
 from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch
-from tvmops.schedules.cuda.stretch import Traffic
+from tvmops.schedules.cuda.stretch import LONGEST_STRETCH, Traffic
 from tvmops.schedules.rows import as_rows
 
 FEWEST_THREADS = 128
@@ -21,4 +21,4 @@ def schedule(nest: Nest) -> Schedule[Launch] | None:
     wanted = maximum(minimum(chunks, WARP), chunks // (2 * traffic.tile))
     team = apply("power_of_two", minimum(wanted, MOST_THREADS))
     launch = whole_rows.launch(rows, traffic, team, maximum(team, FEWEST_THREADS))
-    return Schedule(rows.inner.equals(1), [launch])
+    return Schedule(rows.inner.equals(1) & (rows.column.extent < LONGEST_STRETCH), [launch])

@@ -1,10 +1,12 @@
 """Structures that no built-in operator has still give right results."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from schedule_tools import compile_program, run
+from schedule_tools import compile_program, emulate, run
 
-from tvmops.compiler.graph import Buffer, Store, apply, argument, axes_of, load, reduce
+from tvmops.compiler.graph import Buffer, Store, apply, argument, axes_of, const, load, reduce
 from tvmops.compiler.program import Program
 from tvmops.schedules.cpu.schedule import Machine
 
@@ -13,9 +15,22 @@ R, C = axes_of(SHAPE)
 OTHER = axes_of((SHAPE[0], SHAPE[0]))[1]
 X = Buffer("x", "float64", SHAPE)
 x = load(X, (R, C))
+EXP = apply("exp", x - reduce("amax", x, C))
 
 CASES = {
     "centred columns": ((R, C), x - reduce("sum", x, R), lambda a: a - a.sum(0)),
+    "elementwise": ((R, C), apply("tanh", x), np.tanh),
+    "first column": ((R,), load(X, (R, const(0))) + 1, lambda a: a[:, :1].sum(1) + 1),
+    "two dependent sums": (
+        (R, C),
+        x / reduce("sum", apply("abs", x - reduce("sum", x, C) + 9), C),
+        lambda a: a / abs(a - a.sum(1, keepdims=True) + 9).sum(1, keepdims=True),
+    ),
+    "plain softmax": (
+        (R, C),
+        EXP / reduce("sum", EXP, C),
+        lambda a: np.exp(a) / np.exp(a).sum(1, keepdims=True),
+    ),
     "transpose": ((C, R), x, lambda a: a.T),
     "all pairs of rows": ((R, OTHER), reduce("sum", x * load(X, (OTHER, C)), C), lambda a: a @ a.T),
     "least row maximum": (
@@ -32,15 +47,18 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("target", ["cpu", "emulated cuda"])
 @pytest.mark.parametrize("case", CASES)
-def test_a_general_program(case):
+def test_a_general_program(case, target):
     axes, value, reference = CASES[case]
     result = Buffer("y", "float64", tuple(axis.extent for axis in axes))
     traced = Program(("x", "y", "rows", "columns"), (Store(result, axes, value),))
-    compiled = compile_program(traced, Machine(4, 2))
-    for shape in [(0, 3), (3, 0), (1, 1), (9, 5), (6, 131)]:
+    call = (
+        partial(run, compile_program(traced, Machine(4, 2))) if target == "cpu" else emulate(traced)
+    )
+    for shape in [(0, 3), (3, 0), (1, 1), (9, 5), (6, 131), (2, 16391)]:
         a = np.random.default_rng(0).normal(size=shape)
         expected = reference(a)
         found = np.full(expected.shape, np.nan)
-        run(compiled, a, found, *shape)
+        call(a, found, *shape)
         np.testing.assert_allclose(found, expected, rtol=1e-12, atol=1e-12, equal_nan=False)

@@ -25,7 +25,7 @@
 using ushort = unsigned short;
 inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
-static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 namespace emulator {
 // In the order of the messages in emulator.py.
@@ -118,7 +118,7 @@ template <class... P> void call(void (*function)(P...), void** values) {
 extern "C" int emulator_launch(void (*entry)(void**), unsigned blocks, unsigned threads,
                                unsigned shared_bytes, void** values) {
   using namespace emulator;
-  kernel = entry, parameters = values, fault = NONE, gridDim.x = blocks, blockDim.x = threads;
+  kernel = entry, parameters = values, fault = NONE, blockDim.x = threads;
   shared.resize(shared_bytes);
   for (blockIdx.x = 0; blockIdx.x < blocks && !fault; ++blockIdx.x) run_block();
   return fault;
@@ -151,12 +151,17 @@ inline uint16_t to_bfloat16(float x) {
   uint32_t bits = __builtin_bit_cast(uint32_t, x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
-inline void copy_word(void* to, const void* from) {
-  if (((uintptr_t)to | (uintptr_t)from) % 16) emulator::fail(emulator::MISALIGNED);
-  emulator_watch[2] += emulator_watch[0] <= (uintptr_t)from && (uintptr_t)from < emulator_watch[1];
-  memcpy(to, from, 16);
-}
-inline char* shared_at(int64_t offset, int bytes) {
+struct Move {
+  static void word(void* to, const void* from) {
+    if (((uintptr_t)to | (uintptr_t)from) % 16) emulator::fail(emulator::MISALIGNED);
+    uintptr_t at = (uintptr_t)from;
+    emulator_watch[2] += emulator_watch[0] <= at && at < emulator_watch[1];
+    memcpy(to, from, 16);
+  }
+};
+using Load = Move;
+using Store = Move;
+inline char* shared_at(int offset, int bytes) {
   if (offset < 0 || offset + bytes > (int64_t)emulator::shared.size())
     emulator::fail(emulator::OUTSIDE_SHARED);
   return emulator::shared.data() + offset;

@@ -1,6 +1,5 @@
 """Schedules a variant for CUDA, and has TVM write its kernels as CUDA C."""
 
-import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,7 +33,8 @@ def source(traced: Program, rules: Mapping[str, Rule] = RULES) -> tuple[str, Des
     text = tvm.get_global_func("target.build.cuda")(module, target).inspect_source("cuda")
     # TVM's preamble is left out: device.h has all that the kernels use, and compiles faster.
     text = text[text.index('extern "C" __global__') :]
-    text = re.sub(r"__global__ void", f"__global__ void __launch_bounds__({MOST_THREADS})", text)
+    # Without the 1, nvcc spills registers in the hope of fitting more blocks on a multiprocessor.
+    text = text.replace("__global__ void", f"__global__ void __launch_bounds__({MOST_THREADS}, 1)")
     return _PRIMITIVES.read_text() + text, description
 
 

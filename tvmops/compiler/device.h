@@ -31,10 +31,26 @@ TVMOPS_INLINE uint16_t to_bfloat16(float x) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
-TVMOPS_INLINE void copy_word(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
-TVMOPS_INLINE char* shared_at(int64_t offset, int) {
+// nvcc splits a plain 16-byte access to share code with the narrow path beside it, but not these.
+// Results are marked as streaming, so that they do not push a row that is read twice out of L2.
+struct Load {
+  static TVMOPS_INLINE void word(void* to, const void* from) {
+    *(uint4*)to = __ldca((const uint4*)from);
+  }
+};
+struct Store {
+  static TVMOPS_INLINE void word(void* to, const void* from) {
+    __stcs((uint4*)to, *(const uint4*)from);
+  }
+};
+struct Move {
+  static TVMOPS_INLINE void word(void* to, const void* from) {
+    *(uint4*)to = *(const uint4*)from;
+  }
+};
+TVMOPS_INLINE char* shared_at(int offset, int) {
   extern __shared__ uint4 rows[];
-  return (char*)rows + (uint32_t)offset;
+  return (char*)rows + offset;
 }
 }  // namespace tvmops
 #endif
@@ -45,7 +61,6 @@ constexpr int WARP = 32, WORD = 16;
 TVMOPS_INLINE int64_t thread() { return threadIdx.x; }
 TVMOPS_INLINE int64_t threads() { return blockDim.x; }
 TVMOPS_INLINE int64_t block() { return blockIdx.x; }
-TVMOPS_INLINE int64_t blocks() { return gridDim.x; }
 TVMOPS_INLINE void barrier() { __syncthreads(); }
 
 // Rounding the product costs exp a relative 6e-8 for each unit of x: 7e-6 at the very most.
@@ -66,14 +81,14 @@ template <class T> TVMOPS_INLINE T min(T a, T b) { return a < b || a != a ? a : 
 
 TVMOPS_INLINE float from_bfloat16(uint16_t bits) { return __uint_as_float((uint32_t)bits << 16); }
 
-template <class T> TVMOPS_INLINE int64_t until_aligned(const T* at) {
+template <class T> TVMOPS_INLINE int until_aligned(const T* at) {
   return -(uintptr_t)at % WORD / sizeof(T);
 }
 
-template <int N, class T> TVMOPS_INLINE void copy(T* to, const T* from, bool aligned) {
+template <class How, int N, class T> TVMOPS_INLINE void copy(T* to, const T* from, bool aligned) {
   if (N * sizeof(T) % WORD == 0 && aligned) {
 #pragma unroll
-    for (int i = 0; i < N; i += WORD / sizeof(T)) copy_word(to + i, from + i);
+    for (int i = 0; i < N; i += WORD / sizeof(T)) How::word(to + i, from + i);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = from[i];
@@ -82,19 +97,19 @@ template <int N, class T> TVMOPS_INLINE void copy(T* to, const T* from, bool ali
 
 // Chunks are aligned in a kernel's first input. Another array may be a view that is not.
 template <int N, class T> TVMOPS_INLINE void load_aligned(T* held, const T* from) {
-  copy<N>(held, from, true);
+  copy<Load, N>(held, from, true);
 }
 template <int N, class T> TVMOPS_INLINE void load(T* held, const T* from) {
-  copy<N>(held, from, !until_aligned(from));
+  copy<Load, N>(held, from, !until_aligned(from));
 }
 template <int N, class T> TVMOPS_INLINE void store(T* to, const T* held) {
-  copy<N>(to, held, !until_aligned(to));
+  copy<Store, N>(to, held, !until_aligned(to));
 }
-template <int N, class T> TVMOPS_INLINE void keep(const T* held, int64_t offset) {
-  copy<N>((T*)shared_at(offset, N * sizeof(T)), held, true);
+template <int N, class T> TVMOPS_INLINE void keep(const T* held, int offset) {
+  copy<Move, N>((T*)shared_at(offset, N * sizeof(T)), held, true);
 }
-template <int N, class T> TVMOPS_INLINE void recall(T* held, int64_t offset) {
-  copy<N>(held, (const T*)shared_at(offset, N * sizeof(T)), true);
+template <int N, class T> TVMOPS_INLINE void recall(T* held, int offset) {
+  copy<Move, N>(held, (const T*)shared_at(offset, N * sizeof(T)), true);
 }
 
 struct Add { template <class T> static TVMOPS_INLINE T of(T a, T b) { return a + b; } };
