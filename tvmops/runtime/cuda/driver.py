@@ -15,6 +15,7 @@ LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY = 2
 _MAJOR, _MINOR, _SHARED_PER_BLOCK = 75, 76, 97  # Attributes of a device.
 _DYNAMIC_SHARED = 8  # An attribute of a kernel.
+_RELAXED_CAPTURE = 2
 _STATIC_SHARED_BYTES = 2048  # Kept back for the reductions in compiler/device.h.
 
 _PROTOTYPES: dict[str, list[Any]] = {
@@ -27,6 +28,7 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
@@ -63,6 +65,17 @@ def _get(kind: Any, name: str, *args: Any) -> Any:
     result = kind()
     _call(name, byref(result), *args)
     return result.value
+
+
+@contextlib.contextmanager
+def _outside_capture() -> Iterator[None]:
+    """Allow one-time setup while a graph is being captured, which it need not be part of."""
+    mode = c_int(_RELAXED_CAPTURE)
+    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
 def count() -> int:
@@ -114,6 +127,7 @@ class RealGpu:
         finally:
             _get(c_void_p, "cuCtxPopCurrent_v2")
 
+    @_outside_capture()
     def load(self, code: Code) -> dict[str, Any]:
         module = _get(c_void_p, "cuModuleLoadData", code.binary)
         kernels = {n: _get(c_void_p, "cuModuleGetFunction", module, n.encode()) for n in code.names}
@@ -143,7 +157,8 @@ class RealGpu:
         return address, owner
 
     def _free(self, address: int) -> None:
-        with self.active():
+        # After a kernel's fault every call fails, and the first has already reported it.
+        with contextlib.suppress(GpuError), self.active():
             _call("cuStreamSynchronize", None)
             _call("cuMemFree_v2", address)
 

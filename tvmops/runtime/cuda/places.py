@@ -3,15 +3,17 @@
 Nothing here waits for the device, but for the plain arrays' copies.
 """
 
+import contextlib
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnavailableError, UnsupportedError
-from tvmops.runtime.arrays import address
+from tvmops.runtime.arrays import address, readable
 from tvmops.runtime.cuda import driver
 from tvmops.runtime.cuda.gpu import Gpu, GpuError
 from tvmops.runtime.dtypes import FLOATS, numpy_type
@@ -108,6 +110,8 @@ class TorchPlace(CudaPlace):
         return self.torch.empty(shape, dtype=getattr(self.torch, dtype.name), device=self.device)
 
     def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
+        if isinstance(value, float):  # PyTorch refuses a number that rounds to infinity.
+            value = float(dtype.type(value))
         with self.torch.no_grad():
             return self.empty(shape, dtype).fill_(value)
 
@@ -161,24 +165,36 @@ class CupyPlace(CudaPlace):
             return self.cupy.cuda.get_current_stream().ptr
 
 
+@contextlib.contextmanager
+def _reported(gpu: Gpu) -> Iterator[None]:
+    """A kernel's fault shows only at a later call, such as the copy of its result."""
+    try:
+        yield
+    except GpuError as error:
+        raise UnavailableError(f"{gpu.name}: its memory cannot be used: {error}.") from None
+
+
 class DeviceArray:
     """A contiguous array on a GPU, for hosts that have neither PyTorch nor CuPy."""
 
     def __init__(self, gpu: Gpu, shape: Shape, dtype: np.dtype) -> None:
         self.gpu, self.shape, self.dtype = gpu, shape, dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self.address, self._owner = gpu.allocate(self.nbytes)
+        with _reported(gpu):
+            self.address, self._owner = gpu.allocate(self.nbytes)
 
     @staticmethod
     def upload(gpu: Gpu, host: np.ndarray) -> "DeviceArray":
         host = np.asarray(host, order="C")
         array = DeviceArray(gpu, host.shape, host.dtype)
-        gpu.copy(array.address, address(host), array.nbytes)
+        with _reported(gpu):
+            gpu.copy(array.address, address(host), array.nbytes)
         return array
 
     def download(self) -> np.ndarray:
         host = np.empty(self.shape, self.dtype)
-        self.gpu.copy(address(host), self.address, self.nbytes)
+        with _reported(self.gpu):
+            self.gpu.copy(address(host), self.address, self.nbytes)
         return host
 
 
@@ -198,7 +214,7 @@ class PlainPlace(CudaPlace):
     def readable(self, array: Any, dtype: np.dtype) -> Any:
         if array.dtype == dtype:
             return array
-        return DeviceArray.upload(self.gpu, array.download().astype(dtype))
+        return DeviceArray.upload(self.gpu, readable(array.download(), dtype))
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Any:
         return DeviceArray(self.gpu, shape, dtype)

@@ -1,0 +1,101 @@
+// Stands in for libcuda: two devices whose memory is the host's, and a log of every call.
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { INVALID_CONTEXT = 201, FIRST_CONTEXT = 100 };
+
+int device_count = 2, capability = 90, failure;
+char failing[64], calls[1 << 16];
+void (*on_load)(const void* image);
+void (*on_launch)(const char* name, unsigned blocks, unsigned threads, unsigned shared, void** words);
+
+static intptr_t stack[16];
+static int depth, capture_mode;
+
+// Logs a line: the function, the device whose context is current or -1, and the details.
+static int record(const char* name, const char* format, ...) {
+  char details[256];
+  va_list values;
+  va_start(values, format);
+  vsnprintf(details, sizeof details, format, values);
+  va_end(values);
+  size_t used = strlen(calls);
+  int device = depth ? stack[depth - 1] - FIRST_CONTEXT : -1;
+  snprintf(calls + used, sizeof calls - used, "%s %d %s\n", name, device, details);
+  return strcmp(name, failing) ? 0 : failure;
+}
+#define CALL(...) \
+  for (int status = record(__func__, __VA_ARGS__); status;) return status
+#define IN_CONTEXT(...) \
+  CALL(__VA_ARGS__);    \
+  if (!depth) return INVALID_CONTEXT
+
+int context_depth(void) { return depth; }
+int current_capture_mode(void) { return capture_mode; }
+
+int cuInit(unsigned flags) { CALL("%u", flags); return device_count ? 0 : 100; }
+int cuGetErrorString(int error, const char** text) {
+  *text = error == 100 ? "no CUDA-capable device is detected" : error == 999 ? NULL : "mock fault";
+  return !*text;
+}
+int cuDeviceGetCount(int* count) { CALL(""); *count = device_count; return 0; }
+int cuDeviceGet(int* device, int ordinal) { CALL(""); *device = ordinal; return 0; }
+int cuDeviceGetName(char* name, int size, int device) {
+  CALL("");
+  snprintf(name, size, "Mock GPU %d", device);
+  return 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  CALL("%d %d", attribute, device);
+  *value = attribute == 75 ? capability / 10 : attribute == 76 ? capability % 10 : 227 << 10;
+  return attribute != 75 && attribute != 76 && attribute != 97;
+}
+int cuDevicePrimaryCtxRetain(intptr_t* context, int device) {
+  CALL("%d", device);
+  *context = FIRST_CONTEXT + device;
+  return 0;
+}
+int cuCtxPushCurrent_v2(intptr_t context) { CALL(""); stack[depth++] = context; return 0; }
+int cuCtxPopCurrent_v2(intptr_t* context) { IN_CONTEXT(""); *context = stack[--depth]; return 0; }
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  CALL("%d", *mode);
+  int before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
+  return 0;
+}
+int cuModuleLoadData(const void** module, const void* image) {
+  IN_CONTEXT("%d", capture_mode);
+  if (on_load) on_load(image);
+  *module = image;
+  return 0;
+}
+int cuModuleGetFunction(char** function, void* module, const char* name) {
+  IN_CONTEXT("%s", name);
+  *function = strdup(name);
+  return !module;
+}
+int cuFuncSetAttribute(char* function, int attribute, int value) {
+  IN_CONTEXT("%s %d %d", function, attribute, value);
+  return 0;
+}
+int cuLaunchKernel(char* function, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty,
+                   unsigned tz, unsigned shared, uintptr_t stream, void** words, void** extra) {
+  IN_CONTEXT("%s %u %u %u %u %u %u %u %zu", function, x, y, z, tx, ty, tz, shared, stream);
+  if (on_launch) on_launch(function, x, tx, shared, words);
+  return extra != NULL;
+}
+int cuMemAlloc_v2(void** address, size_t size) {
+  IN_CONTEXT("%zu", size);
+  return !size || posix_memalign(address, 256, size);
+}
+int cuMemFree_v2(void* address) { IN_CONTEXT(""); free(address); return 0; }
+int cuMemcpy(void* to, const void* from, size_t size) {
+  IN_CONTEXT("%zu", size);
+  memcpy(to, from, size);
+  return 0;
+}
+int cuStreamSynchronize(void* stream) { IN_CONTEXT(""); return stream != NULL; }
