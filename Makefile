@@ -2,8 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUNDLE := build/kernels
+# `make gpu-kit BUNDLE=DIR` packs that bundle as it is. Otherwise it builds one.
+GIVEN_BUNDLE := $(if $(filter command line,$(origin BUNDLE)),$(BUNDLE))
+KIT_BUNDLE := $(or $(GIVEN_BUNDLE),build/kit-kernels)
 
-.PHONY: demo test bench perplexity
+.PHONY: demo test bench perplexity gpu-kit
 
 demo: .venv/base.installed
 	$(BIN)/tvmops build -o $(BUNDLE)
@@ -14,6 +17,7 @@ test: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy gpu_kit
 	$(BIN)/pytest -n auto --maxprocesses 4
 
 bench: .venv/dev.installed .venv/bench.installed
@@ -22,6 +26,10 @@ bench: .venv/dev.installed .venv/bench.installed
 perplexity: .venv/dev.installed .venv/examples.installed
 	$(BIN)/tvmops build -o $(BUNDLE) --target native --dtype float32
 	$(BIN)/python examples/perplexity.py --bundle $(BUNDLE)
+
+gpu-kit: .venv/base.installed
+	$(if $(GIVEN_BUNDLE),,$(BIN)/tvmops build -o $(KIT_BUNDLE) --target cpu --target cuda)
+	$(BIN)/python gpu_kit/pack.py "$(KIT_BUNDLE)" $(if $(KIT_PYTHON),--python $(KIT_PYTHON))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -63,7 +63,7 @@ def test_the_full_report_fits_100_columns_and_is_drawn(monkeypatch, capsys, tmp_
     bench(plot=tmp_path / "chart.png")
     out = capsys.readouterr().out
     assert max(map(len, out.splitlines())) <= 100
-    assert "2x missed" in out and "1.5x met" in out
+    assert "2x missed" in out and "1.5x met" in out and "1x torch met" in out
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -94,7 +94,7 @@ bench(bundle=pathlib.Path(sys.argv[2]), shapes=["6x7"])
 
 def test_an_error_of_ours_keeps_its_type():
     with (
-        measure.started([], 1) as workers,
+        measure.started([contenders.OURS], 1) as workers,
         pytest.raises(tvmops.InvalidArgumentError, match="axis"),
     ):
         measure.measure(workers, Task(OP, Workload((6, 7), options={"axis": 2}), 1), print)
@@ -104,7 +104,7 @@ def test_an_interrupt_leaves_no_process():
     def interrupt():
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), measure.started([TWIN], 1) as workers:
+    with pytest.raises(KeyboardInterrupt), measure.started([contenders.OURS, TWIN], 1) as workers:
         measure.measure(workers, Task(OP, Workload((6, 7)), 1), interrupt)
     assert all(worker._process.returncode is not None for worker in workers)
 
@@ -112,7 +112,7 @@ def test_an_interrupt_leaves_no_process():
 def test_a_crashed_worker_is_an_error_and_leaves_no_process():
     with (
         pytest.raises(tvmops.UnavailableError, match="twin"),
-        measure.started([TWIN], 1) as workers,
+        measure.started([contenders.OURS, TWIN], 1) as workers,
     ):
         measure.measure(workers, Task(OP, Workload((6, 7)), 1), workers[1]._process.kill)
     assert all(worker._process.returncode is not None for worker in workers)

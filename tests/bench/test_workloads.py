@@ -5,7 +5,7 @@ from tvmops.bench.workloads import check_size, choose
 from tvmops.compiler.declaration import Workload
 
 OP = tvmops.softmax_with_cross_entropy
-OWN = OP._parts["workloads"]()
+OWN = [work for work in OP._parts["workloads"]() if work.device == "cpu"]
 
 
 def test_the_default_is_the_operators_own_workloads_by_type():

@@ -33,7 +33,19 @@ PEERS = (
     STOCK,
 )
 
+CUDA_OURS = Contender(OURS.name, "on_gpu:ours")
+CUDA_COPY = Contender(COPY.name, "on_gpu:copy")
+CUDA_PEERS = (
+    Contender("torch", "on_gpu:eager", "torch"),
+    # Its pool of compiling processes takes longer to start than these few kernels take to build.
+    Contender("torch.compile", "on_gpu:compiled", "torch", {"TORCHINDUCTOR_COMPILE_THREADS": "1"}),
+    Contender("Liger", "on_gpu:liger", "liger_kernel"),
+    Contender("QuACK", "on_gpu:quack", "quack"),
+)
 
-def peers(bundled: bool) -> list[Contender]:
-    """Return the peers. A bundle is timed without importing TVM."""
-    return [peer for peer in PEERS if not (bundled and peer is STOCK)]
+
+def lineup(device: str, bundled: bool) -> list[Contender]:
+    """Return all who are timed, ours first and the copy last. A bundle is timed without TVM."""
+    if device == "cuda":
+        return [CUDA_OURS, *CUDA_PEERS, CUDA_COPY]
+    return [OURS, *(peer for peer in PEERS if not (bundled and peer is STOCK)), COPY]

@@ -4,9 +4,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 from tvmops.bench.agreement import difference
-from tvmops.bench.contenders import COPY, OURS, Contender
+from tvmops.bench.contenders import COPY, Contender
 from tvmops.bench.result import Result
 from tvmops.bench.serve import Absent
 from tvmops.bench.task import Task
@@ -20,10 +21,10 @@ PAUSE_SECONDS = 0.03  # A thread pool spins for some milliseconds before it slee
 
 
 @contextmanager
-def started(peers: Sequence[Contender], threads: int) -> Iterator[list[Worker]]:
-    """Yield the workers, ours first and the copy last, and end them however the block ends."""
+def started(lineup: Sequence[Contender], threads: int) -> Iterator[list[Worker]]:
+    """Yield a worker for each contender, and end them however the block ends."""
     with ExitStack() as stack:
-        yield [stack.enter_context(closing(Worker(c, threads))) for c in (OURS, *peers, COPY)]
+        yield [stack.enter_context(closing(Worker(c, threads))) for c in lineup]
 
 
 def measure(workers: Sequence[Worker], task: Task, round_done: Callable[[], None]) -> Result:
@@ -38,20 +39,29 @@ def measure(workers: Sequence[Worker], task: Task, round_done: Callable[[], None
             turns[worker.contender.name].append(worker.receive())
         round_done()
     seconds = {name: statistics.median(times) for name, times in turns.items()}
-    return Result(task.workload, seconds, differences, absent)
+    return Result(task.workload, seconds, differences, absent, task.row_on_chip)
 
 
 def _prepare(workers: Sequence[Worker], task: Task) -> tuple[dict[str, float], dict[str, Absent]]:
-    for worker in workers:  # Nothing is timed yet, so all may compile at once.
-        worker.send(task)
-    ours = workers[0].receive()
+    answers = _answers(workers, task)
+    ours = next(answers)
     if isinstance(ours, Absent):
         raise UnavailableError(f"{task.operator.__name__}: the benchmark's call {ours.reason}")
     differences, absent = {}, {}
-    for worker in workers[1:]:
-        answer = worker.receive()
+    for worker, answer in zip(workers[1:], answers, strict=True):
         if isinstance(answer, Absent):
             absent[worker.contender.name] = answer
-        elif worker.contender is not COPY:
+        elif worker.contender.name != COPY.name:
             differences[worker.contender.name] = difference(answer, ours)
     return differences, absent
+
+
+def _answers(workers: Sequence[Worker], task: Task) -> Iterator[Any]:
+    # Nothing is timed yet, so on the CPU all may compile at once. On a GPU their temporaries
+    # would add up, and would disturb the peers that tune their kernels by timing them.
+    groups = [workers] if task.workload.device == "cpu" else [[worker] for worker in workers]
+    for group in groups:
+        for worker in group:
+            worker.send(task)
+        for worker in group:
+            yield worker.receive()

@@ -11,6 +11,19 @@ from tvmops.compiler.declaration import Workload
 
 
 @dataclass(frozen=True)
+class Goal:
+    """One of a workload's targets. `found` is None if the contender that it names did not run."""
+
+    name: str
+    wanted: float
+    found: float | None
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.found is None else self.found >= self.wanted
+
+
+@dataclass(frozen=True)
 class Result:
     """Each mapping is by contender's name. `differences` has the peers that ran."""
 
@@ -18,6 +31,7 @@ class Result:
     seconds: dict[str, float]
     differences: dict[str, float]
     absent: dict[str, Absent]
+    row_on_chip: bool = False
 
     @property
     def disagreeing(self) -> list[str]:
@@ -33,10 +47,12 @@ class Result:
     def fastest_peer(self) -> str | None:
         return min(self.differences, key=self.seconds.__getitem__, default=None)
 
+    def speedup_over(self, name: str | None) -> float | None:
+        return self.seconds[name] / self.seconds[OURS.name] if name in self.seconds else None
+
     @property
     def speedup(self) -> float | None:
-        peer = self.fastest_peer
-        return self.seconds[peer] / self.seconds[OURS.name] if peer else None
+        return self.speedup_over(self.fastest_peer)
 
     @property
     def over_copy(self) -> float | None:
@@ -44,9 +60,21 @@ class Result:
         return self.seconds[OURS.name] / copy if copy else None
 
     @property
+    def goals(self) -> list[Goal]:
+        work = self.workload
+        goals = [Goal(f"{work.target:g}x", work.target, self.speedup)] if work.target else []
+        for peer, wanted in work.peer_targets.items():
+            goals.append(Goal(f"{wanted:g}x {peer}", wanted, self.speedup_over(peer)))
+        if work.copy_targets:
+            share = work.copy_targets[0 if self.row_on_chip else 1]
+            goals.append(Goal(f"{share:.0%} of copy", share, self.speedup_over(COPY.name)))
+        return goals
+
+    @property
     def met(self) -> bool | None:
-        target, speedup = self.workload.target, self.speedup
-        return speedup >= target if speedup and target else None
+        """Tell whether every target is met, or return None if that is not known."""
+        verdicts = {goal.met for goal in self.goals}
+        return False if False in verdicts else True if verdicts == {True} else None
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self.workload) | {
@@ -54,6 +82,7 @@ class Result:
             "fastest_peer": self.fastest_peer,
             "speedup": self.speedup,
             "over_copy": self.over_copy,
+            "goals": [asdict(goal) | {"met": goal.met} for goal in self.goals],
             "met": self.met,
             "differences": {
                 n: d if math.isfinite(d) else None for n, d in self.differences.items()

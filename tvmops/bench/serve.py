@@ -40,7 +40,7 @@ def serve() -> None:
             call, answer = _prepare(contender, request)
         else:
             assert call
-            answer = _median_seconds(call, request)
+            answer = call.timer(request) if call.timer else _median_seconds(call, request)
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
         del answer
@@ -53,9 +53,12 @@ def _prepare(
         return None, Absent("not installed")
     try:
         call = pkgutil.resolve_name(f"tvmops.bench.{contender.prepare}")(task)
-        return call, [] if contender == COPY else [call.to_numpy(x) for x in call.run()]
+        results = [] if contender.name == COPY.name else [call.to_numpy(x) for x in call.run()]
+        if call.timer:  # A turn ends by handing the device's spare memory to the next contender.
+            call.timer(0)
+        return call, results
     except Exception as error:  # A peer may raise anything, and the others can still be timed.
-        if contender == OURS and isinstance(error, Error):
+        if contender.name == OURS.name and isinstance(error, Error):
             return None, error
         if isinstance(error, UnsupportedError):
             return None, Absent(f"declined: {error}")

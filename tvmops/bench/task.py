@@ -10,6 +10,8 @@ import numpy as np
 from tvmops.check.samples import make_inputs
 from tvmops.compiler.declaration import Declared, Workload
 from tvmops.errors import UnsupportedError
+from tvmops.runtime.bundle import load
+from tvmops.runtime.dtypes import item_size
 from tvmops.runtime.options import check_options
 
 SEED = 0
@@ -23,6 +25,12 @@ class Task:
     workload: Workload
     threads: int
     bundle: Path | None = None
+    shared_limit: int = 0  # The bytes of shared memory that a block of the GPU may have.
+
+    @property
+    def row_on_chip(self) -> bool:
+        classes = self.workload.shape[self.options().get("axis", -1)]
+        return classes * item_size(self.workload.dtype) <= self.shared_limit
 
     def options(self) -> dict[str, Any]:
         """Return every option's value, with defaults filled in."""
@@ -34,6 +42,16 @@ class Task:
         axis = self.options().get("axis", -1)
         return make_inputs(self.operator, rng, work.shape, work.dtype, work.extra, axis)
 
+    def ours(self, inputs: dict[str, Any]) -> Callable[[], tuple[Any, ...]]:
+        """Return the public call on these inputs, from the bundle if there is one."""
+        operator = self.operator
+        if self.bundle:
+            operator = getattr(load(self.bundle), operator.__name__)
+        arguments = {**inputs, **self.workload.options}
+        if self.workload.gradient:
+            return lambda: operator.value_and_grad(**arguments)
+        return lambda: (operator(**arguments),)
+
     def form(self, library: str) -> Callable[..., Any]:
         """Return the operator as it is written in another library."""
         if library not in self.operator._parts:
@@ -43,7 +61,11 @@ class Task:
 
 @dataclass(frozen=True)
 class Call:
-    """`run` is what is timed. It returns the value, then the first input's gradient if wanted."""
+    """`run` is what is timed. It returns the value, then the first input's gradient if wanted.
+
+    `timer` takes a turn of some seconds and returns a call's time, where the host's clock cannot.
+    """
 
     run: Callable[[], tuple[Any, ...]]
     to_numpy: Callable[[Any], np.ndarray] = np.asarray
+    timer: Callable[[float], float] | None = None

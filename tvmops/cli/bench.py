@@ -8,6 +8,7 @@ import typer
 
 from tvmops.bench import contenders, measure, workloads
 from tvmops.bench.agreement import TOLERANCE
+from tvmops.bench.card import find_card
 from tvmops.bench.plot import check_plot, draw
 from tvmops.bench.result import Result, duration
 from tvmops.bench.task import Task
@@ -28,9 +29,15 @@ PlotFile = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
 ]
 
-LEGEND = """\
+LEGENDS = {
+    "cpu": """\
 Times are medians of whole calls, with their allocation. THP: THP_MEM_ALLOC_ENABLE=1.
-speed-up: the fastest peer's time over ours. vs copy: ours over a threaded copy of the input."""
+speed-up: the fastest peer's time over ours. vs copy: ours over a threaded copy of the input.""",
+    "cuda": """\
+Times are medians of whole calls, between CUDA events, with inputs that are not in the L2 cache.
+speed-up: the fastest peer's time over ours. vs copy: ours over a device copy of the input.""",
+}
+_VERDICTS = {True: " met", False: " missed", None: ""}
 
 
 def bench(
@@ -44,14 +51,16 @@ def bench(
     plot: PlotFile = None,
     as_json: selection.AsJson = False,
 ) -> None:
-    """Time operators against PyTorch, JAX and TVM's stock schedule, and check that they agree."""
+    """Time operators against PyTorch and the other installed peers, and check that they agree."""
     selection.check_device(device)
     if plot:
         check_plot(plot)
     threads, level = get_num_threads(), runnable_levels()[0]
+    operators = selection.operators(names, bundle)
+    gpu, gpu_bytes = find_card(operators[0][0].__name__) if device == "cuda" else (None, None)
     tasks = [
-        Task(declared, work, threads, bundle)
-        for operator, declared in selection.operators(names, bundle)
+        Task(declared, work, threads, bundle, gpu.shared_limit if gpu else 0)
+        for operator, declared in operators
         for work in workloads.choose(
             operator,
             declared,
@@ -59,32 +68,35 @@ def bench(
             selection.dtypes(dtypes),
             selection.extra_inputs(declared, withs),
             selection.settings(declared, sets),
+            gpu,
         )
     ]
-    peers = contenders.peers(bundled=bundle is not None)
-    columns = [contender.name for contender in (contenders.OURS, *peers, contenders.COPY)]
+    lineup = contenders.lineup(device, bundled=bundle is not None)
+    columns = [contender.name for contender in lineup]
     for task in tasks:
-        workloads.check_size(task.workload, len(columns))
+        workloads.check_size(task.workload, len(columns), gpu_bytes)
 
     results: dict[str, list[Result]] = {}
     with (
-        measure.started(peers, threads) as workers,
+        measure.started(lineup, threads) as workers,
         progress("Timing rounds", len(tasks) * measure.ROUNDS) as advance,
     ):
         for task in tasks:
             result = measure.measure(workers, task, advance)
             results.setdefault(task.operator.__name__, []).append(result)
 
-    machine = f"{level}, {threads} thread{'s' if threads > 1 else ''}"
+    machine = gpu.name if gpu else f"{level}, {threads} thread{'s' if threads > 1 else ''}"
     if as_json:
         rows = [{"operator": name} | r.as_json() for name, group in results.items() for r in group]
-        print_json({"processor": level, "threads": threads, "results": rows})
+        print_json(
+            {"processor": level, "threads": threads, "gpu": gpu and gpu.name, "results": rows}
+        )
     else:
         for name, group in results.items():
             print(f"{name} on {machine}\n")
             _print_tables(group, columns)
             _print_notes(group)
-        print(LEGEND)
+        print(LEGENDS[device])
     if plot:
         draw(results, machine, plot)
     if not all(result.sound for group in results.values() for result in group):
@@ -95,7 +107,6 @@ def _print_tables(results: Sequence[Result], names: Sequence[str]) -> None:
     summaries, times = [], []
     for number, result in enumerate(results, 1):
         work = result.workload
-        verdict = {True: " met", False: " missed", None: ""}[result.met]
         summaries.append(
             [
                 str(number),
@@ -105,7 +116,7 @@ def _print_tables(results: Sequence[Result], names: Sequence[str]) -> None:
                     f"{ratio:.2f}x" if ratio else "-"
                     for ratio in (result.speedup, result.over_copy)
                 ),
-                f"{work.target:g}x{verdict}" if work.target else "-",
+                "\n".join(goal.name + _VERDICTS[goal.met] for goal in result.goals) or "-",
             ]
         )
         cells = {name: duration(seconds) for name, seconds in result.seconds.items()}

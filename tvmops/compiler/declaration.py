@@ -18,9 +18,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Workload:
-    """A call that the benchmark times, and the speed-up over the fastest peer that it should show.
+    """A call that the benchmark times, and the speed that it should show.
 
     `extra` maps an input to its type, or to None for the default, as `--with` does.
+    `target` is a speed-up over the fastest peer, and `peer_targets` are speed-ups over named ones.
+    `copy_targets` are shares of a copy's bandwidth: where a row fits in a GPU's shared memory, and
+    where it does not.
     """
 
     shape: tuple[int, ...]
@@ -29,6 +32,9 @@ class Workload:
     extra: Mapping[str, str | None] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     gradient: bool = True
+    device: str = "cpu"
+    peer_targets: Mapping[str, float] = field(default_factory=dict)
+    copy_targets: tuple[float, float] | None = None
 
 
 class Declared(Operator[P]):

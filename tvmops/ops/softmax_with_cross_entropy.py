@@ -254,7 +254,18 @@ def _workloads() -> list[Workload]:
         Workload((4, 262144), 1.5),
         Workload((65536, 10), 1.2),
         Workload((8, 19, 256, 256), 1.2, options={"axis": 1}),
-        Workload((128, 10)),
+        Workload((128, 10), peer_targets={"torch": 1.0}),
+        *(
+            Workload(
+                (8192, classes),
+                dtype=dtype,
+                device="cuda",
+                peer_targets={"torch": 3.0, "torch.compile": 1.0},
+                copy_targets=(0.75, 0.6),
+            )
+            for dtype in ("bfloat16", "float32")
+            for classes in (32000, 50257, 128256)
+        ),
     ]
 
 
@@ -309,3 +320,27 @@ def _jax(jax: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> An
     if p["z_loss"]:
         loss += p["z_loss"] * counts * lse**2 / (counts.sum() if mean else 1)
     return loss.squeeze(axis) if p["reduction"] == "none" else loss.sum()
+
+
+@part(softmax_with_cross_entropy, "liger")
+def _liger(liger: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> Any:
+    _check_plain(logits, labels, p)
+    same = {name: p[name] for name in ("ignore_index", "reduction", "label_smoothing", "softcap")}
+    return liger.liger_cross_entropy(logits, labels, weight, lse_square_scale=p["z_loss"], **same)
+
+
+@part(softmax_with_cross_entropy, "quack")
+def _quack(quack: Any, logits: Any, labels: Any, **p: Any) -> Any:
+    _check_plain(logits, labels, p)
+    if "weight" in p or p["label_smoothing"] or p["z_loss"] or p["softcap"]:
+        raise UnsupportedError("it is timed without weight, smoothing, z_loss or softcap")
+    return quack.cross_entropy(
+        logits, labels, ignore_index=p["ignore_index"], reduction=p["reduction"]
+    )
+
+
+def _check_plain(logits: Any, labels: Any, p: dict[str, Any]) -> None:
+    if logits.ndim != 2 or p["axis"] % 2 != 1 or labels.is_floating_point() or "prior" in p:
+        raise UnsupportedError("it takes rows by classes, with hard labels and no prior")
+    if logits.element_size() > 4:
+        raise UnsupportedError("it computes in float32")
