@@ -24,7 +24,7 @@ def test_only_the_operators_own_work_has_a_target():
 def test_a_bundle_keeps_the_workloads_that_it_has_kernels_for(bundle_folder):
     bundled = tvmops.load(bundle_folder).softmax_with_cross_entropy
     assert choose(bundled, OP, [], [], {}, {}) == OWN
-    bundled._kernels = [k for k in bundled._kernels if k.variant.dtype == "float32"]
+    bundled._variants = {s: v for s, v in bundled._variants.items() if v.dtype == "float32"}
     bundled._cached_plan.cache_clear()
     assert choose(bundled, OP, [], [], {}, {}) == [w for w in OWN if w.dtype == "float32"]
 
