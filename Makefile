@@ -12,6 +12,7 @@ demo: .venv/base.installed
 	$(BIN)/tvmops build -o $(BUNDLE)
 	$(BIN)/tvmops check --bundle $(BUNDLE)
 	$(BIN)/tvmops bench --bundle $(BUNDLE) --shape 512x50257 --shape 8192x1000 --shape 128x10
+	@echo "To install PyTorch and JAX and time tvmops beside them, run: make bench"
 
 test: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -69,6 +69,8 @@ class Traffic:
         """The chunks that a thread loads before it computes."""
         wide = any(store.value.dtype == "float64" for store in self.stores)
         elements = TILE_ELEMENTS // 4 if wide else TILE_ELEMENTS
+        if not self.adjacent:  # Each element then has an address of its own to hold.
+            elements //= 2
         return max(min(TILE_BYTES // max(self.chunk_bytes, 1), elements // self.chunk), 1)
 
 

@@ -30,6 +30,12 @@ def test_list(command):
     assert f"{OP}(logits, labels, *, weight=None" in command("list")[1]
 
 
+def test_list_of_a_bundle_gives_its_types(command, bundle_folder):
+    assert (
+        "Types: bfloat16 logits, float32 labels." in command("list", "--bundle", bundle_folder)[1]
+    )
+
+
 def test_info_names_what_is_missing(command, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     report = json.loads(command("info", "--json")[1])

@@ -1,19 +1,24 @@
 """`tvmops list`."""
 
+from typing import Any
+
 from tvmops.cli import selection
 from tvmops.cli.output import print_json
+from tvmops.runtime.bundle import BundledOperator
+from tvmops.runtime.operator import Operator
 
 
 def list_operators(
     bundle: selection.BundleFolder = None, as_json: selection.AsJson = False
 ) -> None:
-    """List the built-in operators, or a bundle's."""
+    """List the built-in operators, or a bundle's with its targets and types."""
     found = [
         {
             "name": operator.__name__,
             "signature": str(operator.__signature__),
             "summary": operator._signature.doc.partition("\n")[0],
             "gradients": [spec.name for spec in operator._signature.inputs if spec.differentiable],
+            **_contents(operator),
         }
         for operator, _ in selection.operators(None, bundle)
     ]
@@ -23,3 +28,18 @@ def list_operators(
     for entry in found:
         print(f"{entry['name']}{entry['signature']}")
         print(f"    {entry['summary']} Gradients: {', '.join(entry['gradients'])}.")
+        if bundle:
+            print(f"    Targets: {', '.join(entry['targets'])}.")
+            print("\n".join(f"    Types: {types}." for types in entry["types"]))
+
+
+def _contents(operator: Operator[...]) -> dict[str, Any]:
+    if not isinstance(operator, BundledOperator):
+        return {}
+    optional = {spec.name for spec in operator._signature.inputs if spec.optional}
+    types = (
+        ", ".join(f"{dtype} {name}" for name, dtype in variant.types if name not in optional)
+        for variant in operator._variants.values()
+    )
+    targets = [module.target for module in operator._bundle._manifest.modules]
+    return {"targets": targets, "types": list(dict.fromkeys(types))}

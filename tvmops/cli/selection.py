@@ -17,7 +17,7 @@ from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import check_options
 
 Names = Annotated[
-    list[str] | None, typer.Argument(metavar="[OP]...", help="Operators. The default is all.")
+    list[str] | None, typer.Argument(metavar="OP", help="Operators. The default is all.")
 ]
 BundleFolder = Annotated[
     Path | None, typer.Option("--bundle", metavar="DIR", help="Use this bundle's kernels.")

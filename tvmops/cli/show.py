@@ -31,7 +31,7 @@ def show(
     ] = "native",
     stage: Annotated[
         Stage, typer.Option(help="The declaration's loops, the rules and their loops, or the code.")
-    ] = Stage.schedule,
+    ] = Stage.te,
     dtype: Annotated[
         str, typer.Option("--dtype", metavar="T", help="The first input's type.")
     ] = "float32",

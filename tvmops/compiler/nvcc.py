@@ -14,12 +14,11 @@ _PORTABLE_CODE = ("arch=compute_80,code=sm_80", "arch=compute_90,code=[sm_90,com
 
 def find() -> str | None:
     """Return nvcc from CUDA_HOME, else from the path, else from the usual folder."""
-    folders = (
-        os.environ.get("CUDA_HOME", "") + "/bin",
-        os.environ.get("PATH", ""),
-        "/usr/local/cuda/bin",
+    home = os.environ.get("CUDA_HOME")
+    places = [f"{home}/bin/nvcc"] if home else []
+    return next(
+        filter(None, map(shutil.which, [*places, "nvcc", "/usr/local/cuda/bin/nvcc"])), None
     )
-    return next(filter(None, (shutil.which("nvcc", path=folder) for folder in folders)), None)
 
 
 def check(subject: str) -> str:

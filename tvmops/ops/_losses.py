@@ -1,5 +1,6 @@
 """What the losses share: their common parameters, and how rows count toward the result."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,9 @@ from tvmops.compiler.toolchain import te, tirx
 from tvmops.runtime.signature import REDUCTIONS
 
 Tensor = Any  # A TE tensor or expression in a declaration, and an array in a call.
+
+# Scalars stay far enough inside float32's range that their products and reciprocals do too.
+LARGEST = 1e30
 
 LOSS: dict[str, Any] = {
     "labels": {"axes": "*rows classes", "kind": "labels"},
@@ -65,4 +69,6 @@ def batch(
     mean = reduction == REDUCTIONS.index("mean")
     divisor = te.if_then_else(mean, mass, one)
     counts = te.compute((rows,), lambda r: te.all(kept[r], divisor != 0), "counts")
-    return Batch(counts, one / divisor, one / te.if_then_else(mean, count, one))
+    # The reciprocal of a larger total weight could underflow, which would pass for a loss of 0.
+    per_weight = te.if_then_else(te.abs(divisor) <= LARGEST, one / divisor, math.nan)
+    return Batch(counts, per_weight, one / te.if_then_else(mean, count, one))

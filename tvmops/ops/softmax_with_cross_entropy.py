@@ -10,10 +10,7 @@ from tvmops.compiler.declaration import Workload, declare, part
 from tvmops.compiler.graph import GAP
 from tvmops.compiler.toolchain import te, tirx
 from tvmops.errors import UnsupportedError
-from tvmops.ops._losses import LOSS, Tensor, batch, is_hard, row_sum, times, total
-
-# Scalars stay far enough inside float32's range that their products and reciprocals do too.
-LARGEST = 1e30
+from tvmops.ops._losses import LARGEST, LOSS, Tensor, batch, is_hard, row_sum, times, total
 
 
 @declare(
@@ -146,7 +143,7 @@ class _Target:
 
 def _target(x: Tensor, labels: Tensor, weight: Tensor, prior: Tensor, smoothing: Tensor) -> _Target:
     def weighted(c: Tensor, value: Tensor) -> Tensor:
-        return value if weight is None else weight[c] * value
+        return value if weight is None else times(value, weight[c])
 
     def smoothed(c: Tensor) -> Tensor:
         return smoothing / x.shape[1].astype(x.dtype) if prior is None else smoothing * prior[c]
@@ -189,7 +186,7 @@ def _exact(upstream: Any, logits: Any, labels: Any, **p: Any) -> tuple[Any, dict
         labels = labels.reshape(*x.shape[:-1], 1)
         counts = labels != p["ignore_index"]
         q = counts & (labels == np.arange(classes))
-        divisor = (q * weight).sum()
+        divisor = np.where(q, weight, 0).sum()
     per_weight = per_row = 1.0
     if p["reduction"] == "mean":
         counts = counts & (divisor != 0)
@@ -199,7 +196,8 @@ def _exact(upstream: Any, logits: Any, labels: Any, **p: Any) -> tuple[Any, dict
     peak = z.max(-1, keepdims=True, initial=-np.inf)
     log_total = np.log(np.exp(z - peak).sum(-1, keepdims=True))
     surprise, lse = (peak - z) + log_total, peak + log_total
-    t = weight * ((1 - smoothing) * q + smoothing * prior) * per_weight
+    t = (1 - smoothing) * q + smoothing * prior
+    t = np.where(t == 0, 0, weight * t) * per_weight
     rows = np.where(t == 0, 0, t * surprise).sum(-1, keepdims=True)
     rows = np.where(counts, rows + p["z_loss"] * lse * lse * per_row, 0)[..., 0]
 

@@ -15,7 +15,7 @@ from tvmops.runtime.place import Geometry, Place, Shape
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
-# An out-of-range index reads element 0 instead, so an empty array needs an element 0.
+# On the CPU an out-of-range index reads element 0 instead, so an empty array needs one.
 _SPARE = np.zeros(8)
 
 _HUGE_PAGE = 2 << 20

@@ -15,7 +15,7 @@ from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.library import CpuKernel, Kernel, open_library
 from tvmops.runtime.manifest import Entry, Module
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.processor import runnable_levels
+from tvmops.runtime.processor import portable_levels, runnable_levels
 from tvmops.runtime.variant import Variant
 
 
@@ -92,8 +92,10 @@ class Bundle:
         for variant in variants:
             usual = (variant.dtype, variant.compute_type, INDEX)
             flags += [f"--with {n}:{t}" for n, t in variant.types if t not in usual and n in inputs]
-        if self._cuda:
-            flags += [f"--target {t}" for t in (*self._cuda, *["cpu"] * bool(self._module))]
+        held = {module.target for module in self._manifest.modules}
+        if held != set(portable_levels()):
+            whole = set(portable_levels()) if held >= set(portable_levels()) else set()
+            flags += [f"--target {t}" for t in (held - whole) | ({"cpu"} if whole else set())]
         words = ["tvmops build", *self._operators, "-o", shlex.quote(str(self._folder))]
         return " ".join([*words, *sorted(set(flags))])
 
@@ -114,13 +116,14 @@ class BundledOperator(Operator[...]):
         return getattr, (self._bundle, self.__name__)
 
     def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
-        for symbol, held in self._variants.items():
-            if held.serves(variant, self._signature):
-                return self._open(symbol, held, gpu)
+        for symbol, other in self._variants.items():
+            if other.serves(variant, self._signature):
+                return self._open(symbol, other, gpu)
+        held = dict.fromkeys(other.dtype for other in self._variants.values())
         command = self._bundle._build_command(variant, set(self._names))
         raise UnavailableError(
-            f"{self.__name__}: the bundle has no kernel for {variant}. To include it, "
-            f"run `{command}`."
+            f"{self.__name__}: the bundle has no kernel for {variant}. Convert the arrays to a "
+            f"type that it has ({', '.join(held)}), or to include this one, run `{command}`."
         )
 
 
@@ -132,6 +135,8 @@ def load(path: str | os.PathLike[str]) -> Bundle:
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"load: path is {path!r}, but must be a bundle's folder.")
     folder = Path(path).absolute()
+    if folder.name == manifest.FILE_NAME:
+        folder = folder.parent
     try:
         if not (folder / manifest.FILE_NAME).is_file():
             found = f"has no {manifest.FILE_NAME}" if folder.is_dir() else "is not a folder"

@@ -13,7 +13,6 @@ from tvmops.runtime.library import Run
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
-MOST_BLOCKS = 2**31 - 1
 SOURCE, BINARY, DESCRIPTION = ".cu", ".fatbin", ".json"
 
 
@@ -44,7 +43,7 @@ class CudaKernel:
                 with gpu.active():
                     for step in planned.steps:
                         words = [evaluate(parameter, addresses) for parameter in step.parameters]
-                        size = (min(step.tasks, MOST_BLOCKS), step.threads, step.shared_bytes)
+                        size = (step.tasks, step.threads, step.shared_bytes)
                         gpu.launch(self._handles[step.name], *size, stream, words)
             except GpuError as error:
                 raise UnavailableError(
