@@ -134,6 +134,16 @@ def records(args: argparse.Namespace, site: Path) -> Iterator[Record]:
             yield {"name": name} | execute(command, environment, args.timeout)
 
 
+def highlights(step: Record) -> list[str]:
+    """Return what the person at the terminal should see of a step."""
+    lines: list[str] = step["output"].splitlines()
+    if step["status"] != "passed":
+        return lines[-LINES_SHOWN:]
+    if step["name"] == "info":
+        return [line for line in step.get("result", {}).get("missing", []) if "GPU" in line]
+    return lines[-1:] if step["name"] == "tests" else []
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -160,9 +170,8 @@ def main(argv: list[str]) -> int:
         for step in records(args, Path(site)):
             steps.append(step | {"seconds": round(time.monotonic() - start, 2)})
             print(f"{step['name']:10}{step['status']:8}{steps[-1]['seconds']:7.1f} s", flush=True)
-            if step["status"] != "passed":
-                for line in step["output"].splitlines()[-LINES_SHOWN:]:
-                    print(f"    {line}", flush=True)
+            for line in highlights(step):
+                print(f"    {line}", flush=True)
             # Written after each step, so that a run that is cut short leaves what it found.
             finished = step["name"] == STEPS[-1]
             passed = finished and all(s["status"] != "failed" for s in steps)

@@ -23,7 +23,6 @@ _ARITHMETIC = {
     "select": tirx.Select,
     "shl": tirx.shift_left,
     "shr": tirx.shift_right,
-    "xor": tirx.bitwise_xor,
     "isnan": tirx.isnan,
     # One instruction each. When either operand is NaN, they give the second.
     "greater": tirx.Max,

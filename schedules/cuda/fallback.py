@@ -10,6 +10,7 @@ from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
 from tvmops.schedules.cuda.fold import Fold
 from tvmops.schedules.cuda.schedule import Launch
+from tvmops.schedules.cuda.team import ALONE
 from tvmops.schedules.online import Group
 
 THREADS = const(128)
@@ -37,5 +38,5 @@ def _loop(
         emit.bind(along, point)
         visit()
         fold.take(lambda update: update())
-    for reduction, value in fold.finish(const(1)).items():
+    for reduction, value in fold.finish(ALONE).items():
         emit.bind(reduction, value)

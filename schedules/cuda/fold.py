@@ -6,6 +6,7 @@ import numpy as np
 
 from tvmops.compiler.graph import REDUCERS, Node, apply, cast, const, identity, maximum
 from tvmops.schedules.cuda.emitter import CudaEmitter
+from tvmops.schedules.cuda.team import Team
 from tvmops.schedules.emitter import Variable
 from tvmops.schedules.online import Group
 
@@ -41,7 +42,7 @@ class Fold:
             values = values | group.corrected(values, _finite(values[group.peak]), _finite(peak))
         self._add(values)
 
-    def finish(self, team: Node, whole_row: bool = True) -> dict[Node, Node]:
+    def finish(self, team: Team, whole_row: bool = True) -> dict[Node, Node]:
         """Return the values over a team of threads. Every thread of the block must come here."""
         group, values = self._group, {r: state.get() for r, state in self._state.items()}
         done = {}
@@ -76,12 +77,8 @@ class Fold:
                 self._state[r].set(value)
         return peak
 
-    def _over_team(self, reduction: Node, value: Node, team: Node) -> Node:
-        value = cast(value, reduction.dtype)
-        if team is const(1):
-            return value
-        name = f"over_team<tvmops::{REDUCERS[reduction.op].title()}>"
-        return self._emit.adopt(self._emit.call(name, value, team, dtype=value.dtype), value.dtype)
+    def _over_team(self, reduction: Node, value: Node, team: Team) -> Node:
+        return team.reduce(self._emit, reduction, cast(value, reduction.dtype))
 
 
 def _finite(peak: Node) -> Node:

@@ -9,10 +9,12 @@ from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
 from tvmops.schedules.cuda.fold import Fold
 from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.stretch import Stretch, Traffic
+from tvmops.schedules.cuda.team import Team
 from tvmops.schedules.online import Group
 
 SEGMENT = 16384
 THREADS = const(256)
+BLOCK = Team(THREADS, const(1))
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Segments:
             begin = self._segment * SEGMENT
             body(
                 emit,
-                Stretch(emit, self.traffic, (begin, minimum(begin + SEGMENT, extent)), THREADS),
+                Stretch(emit, self.traffic, (begin, minimum(begin + SEGMENT, extent)), BLOCK),
             )
 
         return Launch(self._rows * count, THREADS, task)
@@ -64,9 +66,7 @@ class Segments:
         def reduce_segment(emit: CudaEmitter, stretch: Stretch) -> None:
             fold = Fold(emit, group)
             stretch.reduce(fold, needed)
-            conclude(
-                emit, fold.finish(THREADS, whole_row=False), lambda: emit.store(*parts.values())
-            )
+            conclude(emit, fold.finish(BLOCK, whole_row=False), lambda: emit.store(*parts.values()))
 
         def combine(emit: CudaEmitter, number: Node) -> None:
             self._go_to(emit, number)
@@ -74,7 +74,7 @@ class Segments:
             with emit.stride(THREAD, count, THREADS) as (_, segment):
                 emit.bind(self._segment, segment)
                 fold.take_partial({r: load(part.buffer, part.axes) for r, part in parts.items()})
-            conclude(emit, fold.finish(THREADS), lambda: finish(emit))
+            conclude(emit, fold.finish(BLOCK), lambda: finish(emit))
 
         return [self.each_segment(reduce_segment), Launch(self._rows, THREADS, combine)]
 

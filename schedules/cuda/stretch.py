@@ -25,8 +25,17 @@ from tvmops.compiler.graph import (
     walk,
 )
 from tvmops.runtime.dtypes import INDEX, item_size
-from tvmops.schedules.cuda.emitter import THREAD, THREADS, CudaEmitter, narrowed, storage, widened
+from tvmops.schedules.cuda.emitter import (
+    THREAD,
+    THREADS,
+    CudaEmitter,
+    narrowed,
+    on_host,
+    storage,
+    widened,
+)
 from tvmops.schedules.cuda.fold import Fold
+from tvmops.schedules.cuda.team import Team
 from tvmops.schedules.emitter import flat_buffer
 
 WORD_BYTES = 16
@@ -75,7 +84,7 @@ class Traffic:
 
 
 class Stretch:
-    """One thread's share of [begin, end), in a team of `team` neighbouring threads.
+    """One thread's share of [begin, end), which its team walks together.
 
     If `resident` holds, the first pass leaves each chunk in shared memory for the later ones.
     A thread reads back only what it wrote, so that needs no barrier.
@@ -86,14 +95,14 @@ class Stretch:
         emit: CudaEmitter,
         traffic: Traffic,
         bounds: tuple[Node, Node],
-        team: Node,
+        team: Team,
         resident: Node | None = None,
     ) -> None:
         self._emit, self._traffic, self._resident, self._passes = emit, traffic, resident, 0
         # Counting within the stretch in 32 bits saves a GPU both registers and instructions.
         self._small = "int32" if traffic.adjacent else INDEX
-        self._team = cast(team, self._small)
-        self._lane = cast(const(0) if team is const(1) else THREAD & (team - 1), self._small)
+        self._team = cast(on_host(team.size), self._small)
+        self._lane = cast(team.lane, self._small)
         self._begin, length = bounds[0], cast(bounds[1] - bounds[0], self._small)
         self._head = const(0, self._small)
         if traffic.chunk > 1:
@@ -220,6 +229,7 @@ class Stretch:
         )
 
 
-def shared_bytes(traffic: Traffic, team: Node, threads: Node) -> Node:
+def shared_bytes(traffic: Traffic, team: Team) -> Node:
     """Return the shared memory in which a block can keep its rows."""
-    return ceil_div(traffic.axes[-1].extent // traffic.chunk, team) * threads * traffic.chunk_bytes
+    chunks = traffic.axes[-1].extent // traffic.chunk
+    return ceil_div(chunks, team.size) * team.threads * traffic.chunk_bytes

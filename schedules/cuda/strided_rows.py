@@ -1,14 +1,17 @@
-"""A class axis that is not last: a thread for each row, so that a warp reads adjacent memory."""
+"""A class axis that is not last: neighbouring threads take the rows that are adjacent."""
 
-from tvmops.compiler.graph import const, select
+from tvmops.compiler.graph import apply, const, maximum, minimum, select
 from tvmops.compiler.program import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda import whole_rows
-from tvmops.schedules.cuda.schedule import WARP, Launch
+from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch
 from tvmops.schedules.cuda.stretch import Traffic
+from tvmops.schedules.cuda.team import InterleavedTeam
 from tvmops.schedules.rows import as_rows
 
-SHORT_ROW = 64  # Longer rows get small blocks, whose rows can still stay in shared memory.
+SHORT_ROW = 64  # Up to here a thread takes a whole row.
+SHORT_ROWS_PER_BLOCK = 128
+LONG_ROWS_PER_BLOCK = 16  # They fill a 32-byte sector in any type. device.h has room for no more.
 
 
 def schedule(nest: Nest) -> Schedule[Launch] | None:
@@ -16,5 +19,12 @@ def schedule(nest: Nest) -> Schedule[Launch] | None:
     if rows is None or rows.inner is const(1):
         return None
     traffic = Traffic((rows.row, rows.column), rows.stores, adjacent=False)
-    threads = select(rows.column.extent <= SHORT_ROW, 4 * WARP, WARP)
-    return Schedule(~rows.inner.equals(1), [whole_rows.launch(rows, traffic, const(1), threads)])
+    columns = rows.column.extent
+    side_by_side = apply("power_of_two", minimum(rows.inner, LONG_ROWS_PER_BLOCK))
+    wanted = apply("power_of_two", columns // (2 * traffic.tile))
+    size = minimum(maximum(wanted, WARP // side_by_side), MOST_THREADS // side_by_side)
+    short = columns <= SHORT_ROW
+    team = InterleavedTeam(
+        select(short, 1, size), select(short, SHORT_ROWS_PER_BLOCK, side_by_side)
+    )
+    return Schedule(~rows.inner.equals(1), [whole_rows.launch(rows, traffic, team)])

@@ -6,6 +6,7 @@ from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda import whole_rows
 from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch
 from tvmops.schedules.cuda.stretch import LONGEST_STRETCH, Traffic
+from tvmops.schedules.cuda.team import Team
 from tvmops.schedules.rows import as_rows
 
 FEWEST_THREADS = 128
@@ -19,6 +20,6 @@ def schedule(nest: Nest) -> Schedule[Launch] | None:
     chunks = ceil_div(rows.column.extent, traffic.chunk)
     # Up to a warp, a thread for each chunk. Beyond it, only threads that each get a full tile.
     wanted = maximum(minimum(chunks, WARP), chunks // (2 * traffic.tile))
-    team = apply("power_of_two", minimum(wanted, MOST_THREADS))
-    launch = whole_rows.launch(rows, traffic, team, maximum(team, FEWEST_THREADS))
+    size = apply("power_of_two", minimum(wanted, MOST_THREADS))
+    launch = whole_rows.launch(rows, traffic, Team(size, maximum(FEWEST_THREADS // size, 1)))
     return Schedule(rows.inner.equals(1) & (rows.column.extent < LONGEST_STRETCH), [launch])

@@ -55,10 +55,16 @@ def test_show(command, stage, text):
     assert text in out
 
 
+def test_show_words_a_negated_condition(command):
+    assert (
+        "if not (inner == 1)" in command("show", OP, "--target", "cuda", "--stage", "schedule")[1]
+    )
+
+
 def test_check_covers_every_type(command):
     status, out, _ = command("check", "--json", "--seed", 3)
     checks = json.loads(out)["checks"]
-    assert status == 0
+    assert status == 0, [check for check in checks if not check["passed"]]
     assert {check["dtype"] for check in checks} == {"float32", "float64", "float16", "bfloat16"}
     assert all(check["calls"] and 0 < check["error_over_limit"] <= 1 for check in checks)
 

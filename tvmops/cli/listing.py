@@ -29,7 +29,7 @@ def list_operators(
         print(f"{entry['name']}{entry['signature']}")
         print(f"    {entry['summary']} Gradients: {', '.join(entry['gradients'])}.")
         if bundle:
-            print(f"    Targets: {', '.join(entry['targets'])}.")
+            print(f"    Targets: {', '.join(entry['targets'])}. Built by {entry['built_by']}.")
             print("\n".join(f"    Types: {types}." for types in entry["types"]))
 
 
@@ -41,5 +41,6 @@ def _contents(operator: Operator[...]) -> dict[str, Any]:
         ", ".join(f"{dtype} {name}" for name, dtype in variant.types if name not in optional)
         for variant in operator._variants.values()
     )
-    targets = [module.target for module in operator._bundle._manifest.modules]
-    return {"targets": targets, "types": list(dict.fromkeys(types))}
+    manifest = operator._bundle._manifest
+    targets = [module.target for module in manifest.modules]
+    return {"built_by": manifest.built_by, "targets": targets, "types": list(dict.fromkeys(types))}

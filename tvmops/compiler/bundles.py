@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from tvmops.compiler import nvcc
 from tvmops.compiler.cache import write_atomically
 from tvmops.compiler.declaration import Declared
 from tvmops.compiler.jobs import Job, compile_all, link
@@ -100,7 +101,8 @@ def build(
             Entry(op._signature, {job.symbol: job.variant for job in jobs if job.operator is op})
             for op in dict.fromkeys(job.operator for job in jobs)
         )
-        result = Manifest(f"tvmops {VERSION}", modules, entries)
+        toolkit = f" with CUDA {nvcc.release()}" if any(job.is_cuda for job in jobs) else ""
+        result = Manifest(f"tvmops {VERSION}{toolkit}", modules, entries)
         write_atomically(folder / manifest.FILE_NAME, result.to_json().encode())
         for path in folder.iterdir():
             if _MODULE_NAME.fullmatch(path.name) and path.name not in {m.file for m in modules}:

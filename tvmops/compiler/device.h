@@ -134,4 +134,24 @@ template <class Op, class T> TVMOPS_INLINE T over_team(T value, int team) {
   __syncthreads();
   return over_lanes<Op>(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))], warps);
 }
+
+TVMOPS_INLINE void* of_warps_and_teams() {
+  __shared__ double room[16 * 16];
+  return room;
+}
+
+// The same where thread i is in team i % teams. A block has up to 16 warps, and either up to 16
+// teams or one for each thread.
+template <class Op, class T> TVMOPS_INLINE T over_interleaved_team(T value, int teams) {
+  if (teams == blockDim.x) return value;
+  for (int step = WARP / 2; step >= teams; step /= 2)
+    value = Op::of(value, __shfl_xor_sync(0xffffffff, value, step));
+  T* of_warp = (T*)of_warps_and_teams() + (threadIdx.x & (teams - 1));
+  __syncthreads();  // The last call's readers have finished.
+  if (threadIdx.x % WARP < teams) of_warp[threadIdx.x / WARP * teams] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (int warp = 1; warp < blockDim.x / WARP; ++warp) value = Op::of(value, of_warp[warp * teams]);
+  return value;
+}
 }  // namespace tvmops

@@ -77,6 +77,9 @@ class Node:
         """Divide integers, rounding toward zero."""
         return apply("div", self, other)
 
+    def __rfloordiv__(self, other: Operand) -> Node:
+        return apply("div", other, self)
+
     def __mod__(self, other: Operand) -> Node:
         return apply("mod", self, other)
 

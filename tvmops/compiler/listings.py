@@ -60,4 +60,6 @@ def assembly(job: Job) -> str:
 def _words(node: Node) -> str:
     if not node.args:
         return str(node.data).lstrip("@#")
+    if node.op == "not":
+        return f"not {_words(node.args[0])}"
     return "(" + f" {_SIGNS.get(node.op, node.op)} ".join(map(_words, node.args)) + ")"

@@ -30,6 +30,14 @@ def check(subject: str) -> str:
     )
 
 
+def release() -> str:
+    """Return the toolkit's version, such as 13.0. A driver must support its major version."""
+    printed = subprocess.run(
+        [check("tvmops"), "--version"], capture_output=True, text=True, check=False
+    ).stdout
+    return printed.partition("release ")[2].partition(",")[0] or "unknown"
+
+
 def run(subject: str, source: str, *flags: str) -> tuple[bytes, str]:
     """Return what nvcc makes of the source with these flags, and what it printed."""
     with tempfile.TemporaryDirectory(prefix="tvmops-") as folder:
@@ -51,7 +59,10 @@ def run(subject: str, source: str, *flags: str) -> tuple[bytes, str]:
         )
         if done.returncode:
             reason = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[0]
-            raise UnavailableError(f"{subject}: nvcc could not compile the kernels ({reason}).")
+            raise UnavailableError(
+                f"{subject}: nvcc could not compile the kernels ({reason}). For a chip that it "
+                "does not know, use a newer CUDA toolkit, or a bundle built with `--target cuda`."
+            )
         return output.read_bytes(), done.stdout + done.stderr
 
 

@@ -201,7 +201,7 @@ def _exact(upstream: Any, logits: Any, labels: Any, **p: Any) -> tuple[Any, dict
     rows = np.where(t == 0, 0, t * surprise).sum(-1, keepdims=True)
     rows = np.where(counts, rows + p["z_loss"] * lse * lse * per_row, 0)[..., 0]
 
-    g = np.asarray(upstream)[..., None]
+    g = np.asarray(upstream, np.longdouble)[..., None]
     slope, softmax = 1 if cap is None else np.cosh(x / cap) ** -2, np.exp(-surprise)
     parts = (t.sum(-1, keepdims=True) * softmax, 2 * p["z_loss"] * lse * per_row * softmax, -t)
     scale = g * (1 - smoothing) * weight * per_weight

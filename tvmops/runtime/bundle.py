@@ -71,16 +71,17 @@ class Bundle:
     def _no_code(self, subject: str, gpu: Gpu | None) -> UnavailableError:
         held = ", ".join(module.target for module in self._manifest.modules)
         if gpu is None:
-            found = f"this processor runs {', '.join(self._levels)}"
+            found = f"the call is on a processor that runs {', '.join(self._levels)}"
             remedy = "Build it on such a machine, with `--target native`"
-        else:
+            if self._cuda:
+                remedy += ", or use a GPU (`--device cuda` in a command)"
+        elif can_run(gpu, PORTABLE):
             found = f"{gpu.name} is {gpu.target}"
-            target = gpu.target if capability_of(gpu.target) else PORTABLE
             remedy = (
-                f"Build it with `--target {target}`"
-                if can_run(gpu, PORTABLE)
-                else f"The kernels need sm_{OLDEST} or later"
+                f"Build it with `--target {gpu.target if capability_of(gpu.target) else PORTABLE}`"
             )
+        else:
+            found, remedy = f"{gpu.name} is {gpu.target}", f"The kernels need sm_{OLDEST} or later"
         return UnavailableError(
             f"{subject}: the bundle has code for {held}, but {found}. {remedy}."
         )

@@ -30,7 +30,7 @@ SHAPES = {
         ((3, 20001), -1),
     ],
     "huge_rows": [((2, 65539), -1)],
-    "strided_rows": [((3, 7, 50), 1), ((300, 3), 0)],
+    "strided_rows": [((3, 7, 50), 1), ((300, 3), 0), ((2, 65, 2), 1), ((2, 601, 21), 1)],
 }
 EACH_SHAPE = [(rule, *shape) for rule, shapes in SHAPES.items() for shape in shapes]
 ONE_FOR_EACH_RULE = [((5, 2051), -1), ((5, 65539), -1), ((2051, 5), 0)]
@@ -77,6 +77,11 @@ def test_one_launch_with_blocks_sized_by_the_row(classes, rows_per_block, thread
     (step,) = launches(8192, classes)
     assert (step.tasks, step.threads) == (8192 // rows_per_block, threads)
     assert bool(step.shared_bytes) == (4 * classes < GPU.shared_limit)
+
+
+def test_a_long_strided_row_gets_a_team():
+    (step,) = launches(8 * 512, 50257, inner=512)
+    assert (step.tasks, step.threads) == (256, 512)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
