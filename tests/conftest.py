@@ -22,7 +22,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _compile_in_process():
-    """With TVM imported, a compile needs no helper process, which saves two seconds each."""
+    """With TVM imported, a compile needs no helper process, which saves its start each time."""
     from tvmops.compiler.toolchain import import_tvm
 
     import_tvm()

@@ -1,6 +1,6 @@
 """Compiles kernels to object files, here or in helper processes.
 
-A helper hides PyTorch from TVM, which would import it and take twice as long to start. It also
+A helper hides PyTorch and ml_dtypes from TVM, which then starts in a third of the time. It also
 keeps TVM's 200 MB out of a process that only calls operators.
 """
 
@@ -28,7 +28,7 @@ from tvmops.runtime.variant import Variant
 if TYPE_CHECKING:
     from tvmops.compiler.declaration import Declared
 
-JOBS_PER_HELPER = 4  # Fewer do not repay a helper's two seconds of importing.
+JOBS_PER_HELPER = 4  # Fewer do not repay a helper's start.
 MOST_HELPERS = 16
 _HELPER = "import sys; sys.path[:] = sys.argv[1:]; from tvmops.compiler.jobs import serve; serve()"
 
@@ -141,7 +141,8 @@ def _feed(
 
 def serve() -> None:
     """Be a helper: compile each job that arrives, and answer with None or the error."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    for unneeded in ("torch", "ml_dtypes"):
+        sys.modules[unneeded] = None  # type: ignore[assignment]
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
     requests = io.BufferedReader(io.FileIO(0))
