@@ -24,7 +24,7 @@ class Worker:
     def __init__(self, contender: Contender, threads: int) -> None:
         self.contender = contender
         counts = dict.fromkeys(("OMP_NUM_THREADS", "TVM_NUM_THREADS"), str(threads))
-        # In a session of its own, Ctrl-C reaches only the coordinator, and the compilers that
+        # In a process group of its own, Ctrl-C reaches only the coordinator, and the compilers that
         # the contender starts can be ended with it.
         self._process = subprocess.Popen(
             [sys.executable, "-c", _MAIN, *map(str, sys.path)],

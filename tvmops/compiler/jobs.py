@@ -111,7 +111,7 @@ def _compile(job: Job, folder: Path) -> None:
 
 def _start_helper() -> "subprocess.Popen[bytes]":
     command = [sys.executable, "-c", _HELPER, *map(str, sys.path)]
-    # In a session of its own, Ctrl-C reaches only the parent. A helper ends with its input.
+    # In a process group of its own, Ctrl-C reaches only the parent. A helper ends with its input.
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
     )

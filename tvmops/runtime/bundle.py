@@ -71,7 +71,7 @@ class Bundle:
     def _no_code(self, subject: str, gpu: Gpu | None) -> UnavailableError:
         held = ", ".join(module.target for module in self._manifest.modules)
         if gpu is None:
-            found = f"the call is on a processor that runs {', '.join(self._levels)}"
+            found = f"this processor runs {', '.join(self._levels)}"
             remedy = "Build it on such a machine, with `--target native`"
             if self._cuda:
                 remedy += ", or use a GPU (`--device cuda` in a command)"
