@@ -1,7 +1,7 @@
 """Writes graph nodes and loops as TVM statements, each value once and in its outermost loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -145,6 +145,12 @@ class Emitter(ABC):
     @abstractmethod
     def store(self, *stores: Store) -> None:
         """Write each store's value at the current point. A null argument is not written."""
+
+    def store_cases(self, cases: Sequence[tuple[Node, Sequence[Store]]]) -> None:
+        """Write each list of stores where its condition holds."""
+        for condition, stores in cases:
+            with self.when(condition):
+                self.store(*stores)
 
     def expand(self, node: Node) -> Node | None:
         """Return `node` in terms of simpler operations, or None if `lower` handles it."""

@@ -1,11 +1,18 @@
 """Where an element is in memory."""
 
 from tvmops.compiler.graph import TRUE, Buffer, Node, const, intern
-from tvmops.runtime.dtypes import INDEX
+from tvmops.runtime.dtypes import INDEX, item_size
 
 
 def address_of(buffer: Buffer) -> Node:
     return intern("address", INDEX, (), buffer)
+
+
+def size_in_bytes(buffer: Buffer) -> Node:
+    size = const(item_size(buffer.dtype))
+    for extent in buffer.shape:
+        size *= extent
+    return size
 
 
 def offset(buffer: Buffer, indices: tuple[Node, ...], inner: Node) -> Node:

@@ -26,7 +26,7 @@ def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
     (needed, live), *others = rows.cases()
     # Single elements are read before any thread writes a result over them.
     gathers, live = live.set_aside(live.gathers)
-    steps = [chunks.each_row(partial(_store_rows, [(needed, gathers)]))] if gathers else []
+    steps = [chunks.each_row(lambda emit: emit.store_cases([(needed, gathers)]))] if gathers else []
     while groups := reduction_groups(live.nodes):
         parked = _parked_in_result(live) if len(groups) == 1 else []
         stores, live = live.set_aside(groups[0])
@@ -41,7 +41,8 @@ def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
                     emit.value(node)
                 sweep(emit, rows.column, how, (), partial(_store_elements, emit, case), bounds)
 
-    steps.append(chunks.each_row(partial(_store_rows, [(c, case.row_stores) for c, case in cases])))
+    row_stores = [(condition, case.row_stores) for condition, case in cases]
+    steps.append(chunks.each_row(lambda emit: emit.store_cases(row_stores)))
     if rows.element_stores:
         steps.append(chunks.each_chunk(finish_chunk))
     columns = rows.column.extent
@@ -57,12 +58,6 @@ def _parked_in_result(rows: Rows) -> list[Store]:
         return []
     (result,), (value,) = last.stores, last.reuses
     return [Store(result.buffer, result.axes, value)] if result.buffer.dtype == value.dtype else []
-
-
-def _store_rows(cases: list[tuple[Node, list[Store]]], emit: CpuEmitter) -> None:
-    for condition, stores in cases:
-        with emit.when(condition):
-            emit.store(*stores)
 
 
 def _store_elements(emit: CpuEmitter, rows: Rows, _: Span) -> None:

@@ -10,11 +10,12 @@ from tvm import ir, tirx
 from tvmops.compiler.graph import FALSE, TRUE, Buffer, Node, argument, const, select
 from tvmops.compiler.program import FAULTS, Program
 from tvmops.errors import UnsupportedError
-from tvmops.runtime.dtypes import INDEX, item_size
+from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.choice import Choice
 from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter
 from tvmops.schedules.cpu.schedule import Step
 from tvmops.schedules.emitter import flat_buffer, index, pointer_type, sequence
+from tvmops.schedules.memory import size_in_bytes
 
 PLAN_WORDS = 1024  # The same as in compiler/launcher.c.
 _BEGIN, _END = argument("@begin"), argument("@end")
@@ -52,10 +53,7 @@ class _Function:
         sizes = [const(8)]  # The count of faults is always there, and always first.
         for buffer, used in self.temporaries.items():
             if buffer.name != FAULTS:
-                size = const(item_size(buffer.dtype))
-                for extent in buffer.shape:
-                    size *= extent
-                sizes.append(select(used, size, 0))
+                sizes.append(select(used, size_in_bytes(buffer), 0))
         words = [const(len(sizes)), const(len(choices)), *sizes]
         for choice in choices:
             words += [select(choice.active, choice.step.tasks, 0), choice.step.elements]

@@ -59,7 +59,7 @@ class _Running:
 
 
 class _Extreme(_Running):
-    """A maximum or minimum. Noting NaN on the side takes half the time of passing it along."""
+    """A maximum or minimum. Noting NaN on the side takes fewer instructions than passing it on."""
 
     def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
         super().__init__(emit, reduction, lanes)

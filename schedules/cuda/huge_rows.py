@@ -1,9 +1,7 @@
 """Huge rows: several blocks share each, with a launch for each pass over it."""
 
-from collections.abc import Sequence
 from functools import partial
 
-from tvmops.compiler.graph import Node, Store
 from tvmops.compiler.program import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import CudaEmitter
@@ -31,16 +29,12 @@ def schedule(nest: Nest) -> Schedule[Launch] | None:
         # What the elements need of their row is read before any block writes over an input.
         kept, live = live.set_aside([*passes[0].reductions, *(live.gathers if last else ())])
         finish = [(needed, [*kept, *stores]), *((c, case.row_stores) for c, case in others if last)]
-        launches += segments.reduce(passes[0], partial(_store, finish), needed)
+        launches += segments.reduce(
+            passes[0], partial(CudaEmitter.store_cases, cases=finish), needed
+        )
     if rows.element_stores:
         cases = [(needed, live), *others]
         launches.append(segments.store([(c, case.element_stores) for c, case in cases]))
     columns = rows.column.extent
     huge = (columns > LONGEST_WHOLE_ROW) | ((columns >= LONG_ROW) & (rows.row.extent < FEW_ROWS))
     return Schedule(rows.inner.equals(1) & huge, launches)
-
-
-def _store(cases: Sequence[tuple[Node, Sequence[Store]]], emit: CudaEmitter) -> None:
-    for condition, stores in cases:
-        with emit.when(condition):
-            emit.store(*stores)

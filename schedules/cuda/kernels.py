@@ -7,10 +7,10 @@ from tvm import ir, tirx
 
 from tvmops.compiler.graph import FALSE, Buffer, Node, argument, ceil_div, const, select
 from tvmops.runtime.cuda.launches import WORKSPACE, Description, Formula, Step
-from tvmops.runtime.dtypes import item_size
 from tvmops.schedules.choice import Choice
 from tvmops.schedules.cuda.emitter import BLOCK, CudaEmitter
 from tvmops.schedules.cuda.schedule import Launch
+from tvmops.schedules.memory import size_in_bytes
 
 _ALIGNMENT = 256
 
@@ -31,11 +31,8 @@ def kernels(choices: Sequence[Choice[Launch]]) -> tuple[dict[str, Any], Descript
 
     offsets, total = {}, const(0)
     for buffer, condition in used.items():
-        size = const(item_size(buffer.dtype))
-        for extent in buffer.shape:
-            size *= extent
         offsets[buffer] = total
-        total += select(condition, ceil_div(size, _ALIGNMENT) * _ALIGNMENT, 0)
+        total += select(condition, ceil_div(size_in_bytes(buffer), _ALIGNMENT) * _ALIGNMENT, 0)
 
     def formula(node: Node) -> Formula:
         if node.op == "host":

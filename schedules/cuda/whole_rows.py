@@ -34,9 +34,7 @@ def launch(rows: Rows, traffic: Traffic, team: Team) -> Launch:
             for reduction, value in fold.finish(team).items():
                 emit.bind(reduction, value)
         with emit.when(present & team.lane.equals(0)):
-            for condition, case in cases:
-                with emit.when(condition):
-                    emit.store(*case.row_stores)
+            emit.store_cases([(condition, case.row_stores) for condition, case in cases])
         if rows.element_stores:
             if live.gathers:  # They must be read before any thread writes a result over an input.
                 for node in Rows(rows.row, rows.column, tuple(live.element_stores)).gathers:

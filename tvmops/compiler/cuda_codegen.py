@@ -1,7 +1,6 @@
 """Schedules a variant for CUDA, and has TVM write its kernels as CUDA C."""
 
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 
 import tvm
@@ -16,15 +15,15 @@ from tvmops.runtime.cuda.launches import Description
 from tvmops.schedules.choice import choose
 from tvmops.schedules.cuda import RULES
 from tvmops.schedules.cuda.kernels import kernels
-from tvmops.schedules.cuda.schedule import MOST_THREADS, Rule
+from tvmops.schedules.cuda.schedule import MOST_THREADS
 
 _PRIMITIVES = Path(__file__).with_name("device.h")
 _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function.
 
 
-def source(traced: Program, rules: Mapping[str, Rule] = RULES) -> tuple[str, Description]:
+def source(traced: Program) -> tuple[str, Description]:
     """Return a program's kernels as one self-contained file, and how to launch them."""
-    functions, description = kernels(choose(traced, rules))
+    functions, description = kernels(choose(traced, RULES))
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     attributes = {"target": target, "calling_conv": _KERNEL_LAUNCH}
     module = tvm.IRModule(

@@ -73,10 +73,6 @@ class Signature:
     result: tuple[str, ...]
 
     @cached_property
-    def is_loss(self) -> bool:
-        return any(option.kind == "reduction" for option in self.options)
-
-    @cached_property
     def has_axis(self) -> bool:
         return any(option.kind == "axis" for option in self.options)
 
