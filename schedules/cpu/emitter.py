@@ -22,6 +22,7 @@ from tvmops.compiler.graph import (
     select,
 )
 from tvmops.runtime.signature import INNER
+from tvmops.schedules.cpu import libm
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_type, vector_type
 from tvmops.schedules.memory import address_of, in_bounds, offset
@@ -30,7 +31,12 @@ CACHE_LINE = 64
 THREAD = argument("@thread")  # In a step: which thread this is.
 THREADS = argument("@threads")  # In a temporary's shape: the most threads that a step may have.
 
-_INTRINSICS = {"fma": "llvm.fmuladd", "abs": "llvm.fabs", "copysign": "llvm.copysign"}
+_INTRINSICS = {
+    "fma": "llvm.fmuladd",
+    "abs": "llvm.fabs",
+    "round": "llvm.nearbyint",  # The launcher sets the mode in which ties go to the even number.
+    **{name: f"llvm.{name}" for name in ("copysign", "sqrt", "floor", "ceil", "trunc")},
+}
 
 
 @dataclass(frozen=True)
@@ -123,6 +129,11 @@ class CpuEmitter(Emitter):
     def expand(self, node: Node) -> Node | None:
         if node.op in FUNCTIONS:
             return FUNCTIONS[node.op](*node.args)
+        if node.op == "rsqrt":
+            return 1 / apply("sqrt", *node.args)
+        if node.op == "rounded":
+            narrow = Buffer("rounded", node.data, ())
+            return _widened(_narrowed(node.args[0], narrow), narrow, node.dtype)
         if node.op == "load":
             return _widened(self._read(node.data, node.args), node.data, node.dtype)
         span = self.span
@@ -134,6 +145,8 @@ class CpuEmitter(Emitter):
         return super().expand(node)
 
     def lower(self, node: Node) -> Value:
+        if node.op == libm.CALL:
+            return libm.lower(self, node)
         if node.op in ("argument", "address"):
             word = self._word(node)
             name = node.data if node.op == "argument" else node.data.name

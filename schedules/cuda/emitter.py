@@ -23,7 +23,12 @@ from tvmops.schedules.emitter import Emitter, Value, flat_buffer, pointer_type
 from tvmops.schedules.memory import address_of, in_bounds, offset
 
 THREAD, THREADS, BLOCK = (intern("position", INDEX, (), n) for n in ("thread", "threads", "block"))
-_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "abs")
+_FUNCTIONS = (
+    *("exp", "expm1", "exp2", "exp10", "log", "log1p", "log2", "log10", "pow", "sqrt", "rsqrt"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf"),
+    *("floor", "ceil", "trunc", "round", "abs", "fmod", "copysign", "nextafter"),
+)
 
 
 def on_host(node: Node) -> Node:
@@ -86,6 +91,9 @@ class CudaEmitter(Emitter):
     def expand(self, node: Node) -> Node | None:
         if node.op == "sigmoid":
             return 1 / (apply("exp", -node.args[0]) + 1)
+        if node.op == "rounded":
+            narrow = Buffer("rounded", node.data, ())
+            return widened(narrowed(node.args[0], narrow), narrow, node.dtype)
         if node.op in _FUNCTIONS or (node.op in ("max", "min") and "float" in node.dtype):
             return primitive(node.op, node.dtype, *node.args)
         if node.op == "load":

@@ -66,14 +66,33 @@ TVMOPS_INLINE void barrier() { __syncthreads(); }
 // Rounding the product costs exp a relative 6e-8 for each unit of x: 7e-6 at the very most.
 TVMOPS_INLINE float exp(float x) { return power_of_two(x * 1.44269504f); }
 TVMOPS_INLINE double exp(double x) { return ::exp(x); }
-#define TVMOPS_FUNCTION(name, library)                               \
-  TVMOPS_INLINE float name(float x) { return ::library##f(x); }     \
-  TVMOPS_INLINE double name(double x) { return ::library(x); }
-TVMOPS_FUNCTION(expm1, expm1)
-TVMOPS_FUNCTION(log, log)
-TVMOPS_FUNCTION(log1p, log1p)
-TVMOPS_FUNCTION(tanh, tanh)
-TVMOPS_FUNCTION(abs, fabs)
+
+#define TVMOPS_UNARY(name)                                     \
+  TVMOPS_INLINE float name(float x) { return ::name##f(x); }   \
+  TVMOPS_INLINE double name(double x) { return ::name(x); }
+#define TVMOPS_BINARY(name)                                                \
+  TVMOPS_INLINE float name(float x, float y) { return ::name##f(x, y); }   \
+  TVMOPS_INLINE double name(double x, double y) { return ::name(x, y); }
+TVMOPS_UNARY(expm1) TVMOPS_UNARY(exp2) TVMOPS_UNARY(exp10) TVMOPS_UNARY(log)
+TVMOPS_UNARY(log1p) TVMOPS_UNARY(log2) TVMOPS_UNARY(log10) TVMOPS_UNARY(sqrt)
+TVMOPS_UNARY(erf) TVMOPS_UNARY(sin) TVMOPS_UNARY(cos) TVMOPS_UNARY(tan)
+TVMOPS_UNARY(asin) TVMOPS_UNARY(acos) TVMOPS_UNARY(atan) TVMOPS_UNARY(sinh)
+TVMOPS_UNARY(cosh) TVMOPS_UNARY(tanh) TVMOPS_UNARY(asinh) TVMOPS_UNARY(acosh)
+TVMOPS_UNARY(atanh) TVMOPS_UNARY(floor) TVMOPS_UNARY(ceil) TVMOPS_UNARY(trunc)
+TVMOPS_UNARY(fabs) TVMOPS_UNARY(rint)
+TVMOPS_BINARY(atan2) TVMOPS_BINARY(hypot) TVMOPS_BINARY(fmod)
+TVMOPS_BINARY(copysign) TVMOPS_BINARY(nextafter)
+
+template <class T> TVMOPS_INLINE T abs(T x) { return fabs(x); }
+template <class T> TVMOPS_INLINE T round(T x) { return rint(x); }  // Ties go to the even number.
+template <class T> TVMOPS_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
+
+// The exponent is most often a constant, and then only one of the three ways is compiled.
+template <class T> TVMOPS_INLINE T pow(T x, T y) {
+  if (y == 2) return x * x;
+  if (y == 3) return x * x * x;
+  return sizeof(T) == sizeof(float) ? (T)::powf(x, y) : (T)::pow((double)x, (double)y);
+}
 
 // Unlike CUDA's own, these keep NaN.
 template <class T> TVMOPS_INLINE T max(T a, T b) { return a > b || a != a ? a : b; }

@@ -1,0 +1,144 @@
+"""exp, and the functions that are made from it or level off as fast."""
+
+import math
+from collections.abc import Sequence
+
+from tvmops.compiler.graph import GAP, Node, apply, bits_as
+from tvmops.schedules.cpu import libm
+from tvmops.schedules.cpu.math_series import FORMATS, LN_2, LOG10_2, clamp, fma, polynomial
+
+
+def taylor(terms: int) -> list[float]:
+    """Return the series of (exp(r) - 1) / r."""
+    return [1 / math.factorial(k + 1) for k in range(terms)]
+
+
+# Both are for |r| <= ln(2) / 2. The first is fitted for the least greatest relative error of exp,
+# 9.2e-8: Taylor's needs two more terms.
+_EXP_SERIES = {
+    "float32": (0.999999707, 0.499991492, 0.166676366, 0.0418979759, 0.00829030624),
+    "float64": taylor(13),
+}
+_EXPM1_SERIES = {"float32": taylor(7), "float64": taylor(13)}
+
+# For `_levelling`, fitted for the least greatest relative error of its result: 3.9e-9 and 5.2e-8.
+_TANH_SERIES = (
+    1.0,
+    0.16666663,
+    0.008333437,
+    0.00019834324,
+    2.7727003e-06,
+    2.3359252e-08,
+    2.2761056e-10,
+)
+_ERF_SERIES = (
+    1.1283792,
+    0.34221905,
+    0.08048491,
+    0.012578688,
+    0.0014719983,
+    8.718407e-05,
+    2.6732525e-05,
+    -1.790009e-06,
+    2.2752074e-07,
+)
+
+
+def _split(x: Node, log_of_2: Sequence[float], halvings: int = 1) -> tuple[Node, Node]:
+    """Return r and h such that b**x = 2**halvings * h * b**r, with r small and h a power of two.
+
+    `log_of_2` is the logarithm of 2 to the base b, in parts. h is less than the whole scale because
+    that overflows a little before the result does. It is 0 at the least x that is allowed.
+    """
+    form = FORMATS[x.dtype]
+    rounder = form.rounder + form.bias - halvings  # This leaves h's exponent field.
+    rounded = fma(x, 1 / sum(log_of_2), rounder)
+    n = rounded - rounder
+    for part in log_of_2:
+        x = fma(n, -part, x)
+    return x, bits_as(bits_as(rounded, form.integer) << form.fraction_bits, x.dtype)
+
+
+def _limited(x: Node, log_of_2: float) -> Node:
+    """Bring x within the range of `_split`, with overflow and underflow as they were."""
+    bias = FORMATS[x.dtype].bias
+    return clamp(x, (1 - bias) * log_of_2, (bias + 1.25) * log_of_2)
+
+
+def _power(r: Node, half: Node, ln_base: float, series: Sequence[float]) -> Node:
+    return polynomial(r, [2 * c * ln_base**k for k, c in enumerate((1, *series))]) * half
+
+
+def exp(x: Node) -> Node:
+    if x.op == GAP:  # It is never positive, and was rounded by more than one part leaves out.
+        lowest = (1 - FORMATS[x.dtype].bias) * math.log(2)
+        r, half = _split(apply("greater", lowest, x), [math.log(2)])
+    else:
+        r, half = _split(_limited(x, math.log(2)), LN_2[x.dtype])
+    return _power(r, half, 1, _EXP_SERIES[x.dtype])
+
+
+def exp2(x: Node, series: Sequence[float] = ()) -> Node:
+    return _power(*_split(_limited(x, 1), [1]), math.log(2), series or _EXP_SERIES[x.dtype])
+
+
+def exp10(x: Node) -> Node:
+    r, half = _split(_limited(x, math.log10(2)), LOG10_2[x.dtype])
+    return _power(r, half, math.log(10), _EXP_SERIES[x.dtype])
+
+
+def _scaled_expm1(x: Node, halvings: int) -> Node:
+    """Return (exp(x) - 1) / 2**halvings, for an x in the range of `_split`."""
+    r, scale = _split(x, LN_2[x.dtype], halvings)
+    return fma(r * polynomial(r, _EXPM1_SERIES[x.dtype]), scale, scale - 0.5**halvings)
+
+
+def _unsigned_expm1(x: Node) -> Node:
+    """Return expm1, but for the sign of a zero."""
+    return _scaled_expm1(_limited(x, math.log(2)), 1) * 2
+
+
+def expm1(x: Node) -> Node:
+    return apply("copysign", _unsigned_expm1(x), x)
+
+
+def _quarter_expm1(x: Node) -> Node:
+    """Return (exp(|x|) - 1) / 4, or a finite number whose double overflows."""
+    highest = (FORMATS[x.dtype].bias + 2.25) * math.log(2)
+    return _scaled_expm1(apply("lesser", highest, apply("abs", x)), 2)
+
+
+def sinh(x: Node) -> Node:
+    less = _quarter_expm1(x)
+    return apply("copysign", fma(less / (less + 0.25), 0.5, less * 2), x)
+
+
+def cosh(x: Node) -> Node:
+    quarter = _quarter_expm1(x) + 0.25
+    return fma(quarter, 2, 0.125 / quarter)
+
+
+def sigmoid(x: Node) -> Node:
+    return 1 / (exp(-x) + 1)
+
+
+def _levelling(x: Node, series: Sequence[float], limit: float) -> Node:
+    """Return t / sqrt(1 + t**2), where t is x times a series in x**2.
+
+    For tanh, t is sinh. A ratio of polynomials takes more operations, and is noisy near 1. This
+    form damps the error of t there, never passes 1, and is exactly 1 well before `limit`.
+    """
+    x = clamp(x, -limit, limit)
+    t = x * polynomial(x * x, series)
+    return t / apply("sqrt", fma(t, t, 1))
+
+
+def tanh(x: Node) -> Node:
+    if x.dtype == "float32":
+        return _levelling(x, _TANH_SERIES, 12)
+    less = _unsigned_expm1(apply("abs", x) * -2)
+    return apply("copysign", less / (less + 2), x)
+
+
+def erf(x: Node) -> Node:
+    return _levelling(x, _ERF_SERIES, 6) if x.dtype == "float32" else libm.call("erf", x)
