@@ -4,18 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tvmops.compiler.graph import FALSE, TRUE, Node
-from tvmops.compiler.program import Program, nests
+from tvmops.compiler.graph import FALSE, Node
+from tvmops.compiler.nests import nests
+from tvmops.compiler.program import Program
 
 S = TypeVar("S")
 
 
 @dataclass(frozen=True)
 class Schedule(Generic[S]):
-    """Steps that compute a nest, for the run-time sizes at which `condition` holds."""
+    """Steps that compute a nest, for the run-time sizes at which `condition` holds.
+
+    If it `does_across`, the next nest is then done as well.
+    """
 
     condition: Node
     steps: Sequence[S]
+    does_across: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,13 @@ def choose(
     program: Program, rules: Mapping[str, Callable[..., Schedule[S] | None]], *settings: object
 ) -> list[Choice[S]]:
     """At run time, the first rule whose condition holds does a nest's work."""
-    choices = []
+    choices, done = [], FALSE
     for nest in nests(program):
-        remaining = TRUE
+        remaining, done = ~done, FALSE
         for name, rule in rules.items():
             if remaining is not FALSE and (schedule := rule(nest, *settings)):
                 active = remaining & schedule.condition
                 choices += [Choice(name, schedule.condition, active, s) for s in schedule.steps]
                 remaining &= ~schedule.condition
+                done |= active if schedule.does_across else FALSE
     return choices

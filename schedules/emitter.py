@@ -1,6 +1,7 @@
 """Writes graph nodes and loops as TVM statements, each value once and in its outermost loop."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,19 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvmops.compiler.graph import GAP, TRUE, Node, Operand, Store, apply, const, intern, select
+from tvmops.compiler.graph import (
+    GAP,
+    INSIDE,
+    TRUE,
+    Node,
+    Operand,
+    Store,
+    apply,
+    const,
+    intern,
+    select,
+    walk,
+)
 from tvmops.runtime.dtypes import INDEX
 
 _ARITHMETIC = {
@@ -146,6 +159,13 @@ class Emitter(ABC):
     def store(self, *stores: Store) -> None:
         """Write each store's value at the current point. A null argument is not written."""
 
+    def share(self, stores: Sequence[Store]) -> None:
+        """Evaluate what several stores need, before each goes under the test that it is wanted."""
+        uses = Counter(node for store in stores for node in walk([store.value], self))
+        for node, count in uses.items():
+            if count > 1 and node.axes:
+                self.value(node)
+
     def store_cases(self, cases: Sequence[tuple[Node, Sequence[Store]]]) -> None:
         """Write each list of stores where its condition holds."""
         for condition, stores in cases:
@@ -158,7 +178,7 @@ class Emitter(ABC):
             a, b = node.args
             plain = apply("greater" if node.op == "max" else "lesser", a, b)
             return select(apply("isnan", a), a, plain) if "float" in node.dtype else plain
-        if node.op == GAP:
+        if node.op in (GAP, INSIDE):
             return node.args[0]
         if node.op == "ne":  # TVM's own is false for NaN.
             return ~apply("eq", *node.args)

@@ -15,7 +15,8 @@ from tvmops.compiler.graph import (
     substitute,
     walk,
 )
-from tvmops.compiler.program import Nest, temporary
+from tvmops.compiler.nests import Nest
+from tvmops.compiler.program import temporary
 from tvmops.runtime.signature import INNER
 
 

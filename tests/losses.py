@@ -38,7 +38,9 @@ class Kind:
 
     def inputs(self, shape, axis=-1, seed=0):
         extra = dict.fromkeys(self.tables) | {"labels": self.soft}
-        return make_inputs(loss, np.random.default_rng(seed), shape, self.dtype, extra, axis)
+        return make_inputs(
+            loss, np.random.default_rng(seed), shape, self.dtype, extra, {"axis": axis}
+        )
 
     @property
     def options(self):

@@ -2,15 +2,16 @@
 
 import struct
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from tvmops.check.emulator import Emulator
 from tvmops.compiler import codegen, cuda_codegen, toolchain
 from tvmops.compiler.graph import TRUE, argument, const, substitute
-from tvmops.compiler.trace import program
 from tvmops.runtime.arrays import address
 from tvmops.runtime.cuda.gpu import Code
-from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE, evaluate
+from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE
+from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
@@ -30,7 +31,7 @@ def compile_program(traced, machine, level=None, rules=RULES, variant=None):
 
 def run(compiled, *arguments):
     words = [a if isinstance(a, int) else address(a) for a in arguments]
-    assert compiled.run(struct.pack(f"{len(words)}q", *words))
+    assert not compiled.run(struct.pack(f"{len(words)}q", *words))
 
 
 def emulate(traced):
@@ -65,6 +66,7 @@ class Scheduled(Operator):
 
     def _kernel(self, variant, gpu):
         if variant not in self._kernels:
-            traced = program(self._declared, variant)
-            self._kernels[variant] = compile_program(traced, *self._how, variant)
+            traced = self._declared._program(variant)
+            served = replace(variant, outline=traced.outline)
+            self._kernels[variant] = compile_program(traced, *self._how, served)
         return self._kernels[variant]

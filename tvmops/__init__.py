@@ -1,5 +1,7 @@
 """Fast, checked loss kernels, declared once in TVM tensor expressions."""
 
+from tvmops.compiler.declaration import operator
+from tvmops.compiler.transform import transform
 from tvmops.errors import (
     CorruptFileError,
     Error,
@@ -8,6 +10,13 @@ from tvmops.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from tvmops.ops.clip import clip
+from tvmops.ops.cross_entropy_from_probs import cross_entropy_from_probs
+from tvmops.ops.label_smooth import label_smooth
+from tvmops.ops.log_softmax import log_softmax
+from tvmops.ops.prelu import prelu
+from tvmops.ops.scale import scale
+from tvmops.ops.softmax import softmax
 from tvmops.ops.softmax_with_cross_entropy import softmax_with_cross_entropy
 from tvmops.runtime.bundle import load
 from tvmops.runtime.threads import get_num_threads, set_num_threads
@@ -21,8 +30,17 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "__version__",
+    "clip",
+    "cross_entropy_from_probs",
     "get_num_threads",
+    "label_smooth",
     "load",
+    "log_softmax",
+    "operator",
+    "prelu",
+    "scale",
     "set_num_threads",
+    "softmax",
     "softmax_with_cross_entropy",
+    "transform",
 ]

@@ -27,3 +27,7 @@ class GradientError(Error, AssertionError):
 
 class CallError(InvalidArgumentError, TypeError):
     """A missing or unknown argument, which Python's own functions report as a TypeError."""
+
+
+class NoGradientError(UnsupportedError):
+    """An input whose gradient can be neither derived nor found among those written by hand."""

@@ -7,6 +7,7 @@ from functools import partial
 from tvmops.compiler.graph import (
     TRUE,
     Node,
+    Operand,
     Store,
     axis,
     ceil_div,
@@ -46,8 +47,10 @@ class Chunks:
     def _chunk(self) -> Node:
         return axis(ceil_div(self.along.extent, CHUNK), (*self._outer, self.along))
 
-    def each_chunk(self, body: Callable[[CpuEmitter, tuple[Node, Node]], None]) -> Step:
-        """Return a step that emits `body` with each chunk's bounds."""
+    def each_chunk(
+        self, body: Callable[[CpuEmitter, tuple[Node, Node]], None], depth: Operand = 1
+    ) -> Step:
+        """Return a step that emits `body` with each chunk's bounds. A point is `depth` elements."""
         count = self._chunk.extent
 
         def task(emit: CpuEmitter, number: Node) -> None:
@@ -56,7 +59,7 @@ class Chunks:
             begin = self._chunk * CHUNK
             body(emit, (begin, minimum(begin + CHUNK, self.along.extent)))
 
-        return Step(self._rows * count, self._rows * self.along.extent, task)
+        return Step(self._rows * count, self._rows * self.along.extent * depth, task)
 
     def each_row(self, body: Callable[[CpuEmitter], None]) -> Step:
         def task(emit: CpuEmitter, number: Node) -> None:

@@ -25,7 +25,7 @@ from tvmops.runtime.signature import INNER
 from tvmops.schedules.cpu import libm
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_type, vector_type
-from tvmops.schedules.memory import address_of, in_bounds, offset
+from tvmops.schedules.memory import address_of, in_bounds, offset, step_of
 
 CACHE_LINE = 64
 THREAD = argument("@thread")  # In a step: which thread this is.
@@ -172,6 +172,7 @@ class CpuEmitter(Emitter):
         return result
 
     def store(self, *stores: Store) -> None:
+        self.share(stores)
         for store in stores:
             given = TRUE if store.buffer.temporary else apply("ne", address_of(store.buffer), 0)
             with self.when(given):
@@ -194,7 +195,7 @@ class CpuEmitter(Emitter):
 
     def prefetch(self, buffer: Buffer, at: tuple[Node, ...], ahead: Node, count: int) -> None:
         """Ask for `count` elements, `ahead` of the one `at`, in the second-level cache."""
-        start = self._locate(buffer, at)[0] + ahead
+        start = self._locate(buffer, at)[0] + ahead * step_of(buffer)
         view = self._view(buffer)
         for line in range(0, count, CACHE_LINE * 8 // view.ty.dtype.dtype.bits):
             place = tirx.address_of(tirx.BufferLoad(view, [self.expr(start + line)]))
@@ -216,9 +217,10 @@ class CpuEmitter(Emitter):
         if span is None or stride is None:
             return (select(inside, self._offset(buffer, indices), 0),)
         start = self._offset(buffer, tuple(span.start if i is span.axis else i for i in indices))
+        spaced = stride * step_of(buffer)
         if inside is TRUE and self.lanes(start) == 1:
-            return start, stride, span.lane
-        return (select(inside, start + stride * span.lane, 0),)
+            return start, stride if stride is const(1) else spaced, span.lane
+        return (select(inside, start + spaced * span.lane, 0),)
 
     def _offset(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
         return offset(buffer, indices, self._inner)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tvmops.compiler.graph import TRUE, Node, const, maximum, walk
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules import scalar
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter

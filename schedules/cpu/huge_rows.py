@@ -3,7 +3,7 @@
 from functools import partial
 
 from tvmops.compiler.graph import Node, Store, load
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.chunks import Chunks
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tvmops.compiler.graph import Node, const, maximum
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.row_body import RowBody

@@ -1,7 +1,7 @@
 """Reductions to one number, such as the sum of a loss's rows."""
 
 from tvmops.compiler.graph import TRUE
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.chunks import Chunks
 from tvmops.schedules.cpu.schedule import Machine, Step

@@ -1,8 +1,11 @@
 """Wide rows: a thread takes whole rows, with vectors along each, and reads memory once."""
 
+from dataclasses import replace
+
 from tvmops.compiler.graph import Node, const
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
+from tvmops.schedules.cpu.columns import Blocks
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.row_body import RowBody
@@ -22,11 +25,23 @@ def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
         for store in rows.element_stores:
             emit.prefetch(store.buffer, store.axes, const(0), span.lanes)
 
-    def task(emit: CpuEmitter, row: Node) -> None:
+    body = RowBody(Sweep(machine.lanes, machine.unroll, overlap=True), FUNCTIONS, fetch_next)
+    condition = rows.inner.equals(1) & (rows.column.extent >= machine.lanes)
+
+    def one_row(emit: CpuEmitter, row: Node) -> None:
         emit.assume_flat_rows()
         emit.bind(rows.row, row)
-        along = Sweep(machine.lanes, machine.unroll, overlap=True)
-        RowBody(along, FUNCTIONS, fetch_next).emit(emit, rows)
+        body.emit(emit, rows)
 
-    condition = rows.inner.equals(1) & (rows.column.extent >= machine.lanes)
-    return Schedule(condition, [Step(rows.row.extent, rows.elements, task)])
+    if not nest.across:
+        return Schedule(condition, [Step(rows.row.extent, rows.elements, one_row)])
+    blocks = Blocks(nest.across, machine)
+
+    def one_block(emit: CpuEmitter, block: Node) -> None:
+        emit.assume_flat_rows()
+        emit.bind(blocks.block, block)
+        adding = replace(rows, stores=rows.stores + blocks.updates)
+        blocks.each_row(emit, lambda: body.emit(emit, adding))
+
+    steps = [Step(blocks.block.extent, rows.elements, one_block), blocks.combine()]
+    return Schedule(condition, steps, does_across=True)

@@ -1,7 +1,7 @@
 """Stores with no reduction, along one long axis."""
 
 from tvmops.compiler.graph import TRUE, walk
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.segments import SEGMENT, Segments

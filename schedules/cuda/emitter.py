@@ -1,5 +1,6 @@
 """CUDA's side of emitting: parameters, memory, and the primitives of compiler/device.h."""
 
+import math
 from typing import Any
 
 from tvm import tirx
@@ -29,6 +30,7 @@ _FUNCTIONS = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf"),
     *("floor", "ceil", "trunc", "round", "abs", "fmod", "copysign", "nextafter"),
 )
+_MISSING = {INDEX: -1, "uint16": 0x7FFF}  # What a read out of range gives. Other types give NaN.
 
 
 def on_host(node: Node) -> Node:
@@ -122,7 +124,8 @@ class CudaEmitter(Emitter):
             place, inside = node.args
             read = tirx.BufferLoad(self.view(node.data), [self.expr(place)])
             if inside is not TRUE:  # So that no data can make a kernel read out of bounds.
-                read = tirx.if_then_else(self.expr(inside), read, self.expr(const(0, node.dtype)))
+                missing = const(_MISSING.get(node.dtype, math.nan), node.dtype)
+                read = tirx.if_then_else(self.expr(inside), read, self.expr(missing))
             depth = max(self.value(arg).depth for arg in node.args)
             return self.define(read, node.dtype, 1, depth, node.data.name.lstrip("@"))
         return super().lower(node)
@@ -133,6 +136,7 @@ class CudaEmitter(Emitter):
         return super().operation(node, operands, lanes)
 
     def store(self, *stores: Store) -> None:
+        self.share(stores)
         for store in stores:
             with self.when(self.is_given(store.buffer)):
                 place = self.expr(offset(store.buffer, store.axes, self.inner))

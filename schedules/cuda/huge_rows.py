@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import CudaEmitter
 from tvmops.schedules.cuda.schedule import Launch

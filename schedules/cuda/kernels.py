@@ -6,7 +6,8 @@ from typing import Any
 from tvm import ir, tirx
 
 from tvmops.compiler.graph import FALSE, Buffer, Node, argument, ceil_div, const, select
-from tvmops.runtime.cuda.launches import WORKSPACE, Description, Formula, Step
+from tvmops.runtime.cuda.launches import WORKSPACE, Description, Step
+from tvmops.runtime.formulas import Formula
 from tvmops.schedules.choice import Choice
 from tvmops.schedules.cuda.emitter import BLOCK, CudaEmitter
 from tvmops.schedules.cuda.schedule import Launch

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tvmops.compiler.graph import Node, const
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import CudaEmitter
 

@@ -129,12 +129,13 @@ class Stretch:
             self._tiles([s for s in traffic.streams if s in used]) as (first, registers),
             self._chunks_of_tile(first) as (place, start),
         ):
-            for store in stores:
+            results = [self._registers(store.buffer, 1) for store in stores]
+            with self._elements(place, start, registers) as step:
+                for store, result in zip(stores, results, strict=True):
+                    value = emit.expr(narrowed(store.value, store.buffer))
+                    emit.add(tirx.BufferStore(result, value, [emit.expr(step)]))
+            for store, result in zip(stores, results, strict=True):
                 with emit.when(emit.is_given(store.buffer)):
-                    result = self._registers(store.buffer, 1)
-                    with self._elements(place, start, registers) as step:
-                        value = emit.expr(narrowed(store.value, store.buffer))
-                        emit.add(tirx.BufferStore(result, value, [emit.expr(step)]))
                     target = self._in_memory(store.buffer, start)
                     emit.do(f"store<{traffic.chunk}>", target, self._pointer(result, const(0)))
         with self._loose_elements() as column:

@@ -1,7 +1,7 @@
 """A class axis that is not last: neighbouring threads take the rows that are adjacent."""
 
 from tvmops.compiler.graph import apply, const, maximum, minimum, select
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda import whole_rows
 from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch

@@ -1,7 +1,7 @@
 """A team for each row: a few threads for a narrow row, a warp or a block for a wider one."""
 
 from tvmops.compiler.graph import apply, ceil_div, maximum, minimum
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda import whole_rows
 from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch

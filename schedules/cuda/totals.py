@@ -1,7 +1,7 @@
 """Reductions to one number, such as the sum of a loss's rows."""
 
 from tvmops.compiler.graph import TRUE
-from tvmops.compiler.program import Nest
+from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.segments import Segments

@@ -25,7 +25,9 @@ def placed(op, gpu_or_none):
 
 
 def inputs_for(shape, dtype="float32", extra=None, axis=-1):
-    return make_inputs(DECLARED, np.random.default_rng(0), shape, dtype, extra or {}, axis)
+    return make_inputs(
+        DECLARED, np.random.default_rng(0), shape, dtype, extra or {}, {"axis": axis}
+    )
 
 
 @pytest.mark.parametrize(("shape", "axis"), SHAPES)

@@ -12,7 +12,6 @@ from tvmops.check.compare import errors
 from tvmops.check.samples import make_inputs
 from tvmops.compiler import codegen, listings
 from tvmops.compiler.jobs import Job
-from tvmops.compiler.trace import program
 from tvmops.runtime.processor import X86_LEVELS, runnable_levels
 from tvmops.runtime.variant import Variant
 from tvmops.schedules.cpu import RULES
@@ -41,7 +40,7 @@ def scheduled(level):
 
 
 def inputs_for(shape, axis, dtype="float32", extra=None):
-    inputs = make_inputs(loss, np.random.default_rng(0), shape, dtype, extra or {}, axis)
+    inputs = make_inputs(loss, np.random.default_rng(0), shape, dtype, extra or {}, {"axis": axis})
     if inputs["labels"].dtype.kind == "i":
         inputs["labels"].flat[1:40:3] = -100
         inputs["labels"].flat[48:90] = -100
@@ -50,7 +49,7 @@ def inputs_for(shape, axis, dtype="float32", extra=None):
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_each_shape_reaches_its_rule(lanes):
-    traced = program(loss, PLAIN)
+    traced = loss._program(PLAIN)
     for rule, shape, axis in EACH_SHAPE:
         sizes = {
             "#rows": int(np.prod(shape)) // shape[axis],

@@ -19,7 +19,6 @@ from tvmops.runtime.signature import (
     RESULT,
     TOTAL,
     UPSTREAM,
-    UPSTREAM_STEP,
     gradient_slot,
 )
 from tvmops.runtime.variant import Variant
@@ -46,11 +45,15 @@ def prepare(task: Task) -> Call:
         ),
         (next(iter(inputs)),) if work.gradient else (),
     )
-    traced = trace(task.operator, variant)
+    traced = trace(signature, task.operator._parts, variant)
+    row = tvm.te.reduce_axis((0, traced.result.shape[0]))
+    total = tvm.te.compute((), lambda: tvm.te.sum(traced.result[row], row))
+    tensors = {RESULT: traced.result, TOTAL: total}
+    tensors |= {gradient_slot(name): tensor for name, tensor in traced.gradients.items()}
 
     rows = math.prod(work.shape[:-1])
     arrays = inputs | {UPSTREAM: np.ones(rows, real)}
-    scalars = options | {"reduction": REDUCTIONS.index(options["reduction"]), UPSTREAM_STEP: 0}
+    scalars = options | {"reduction": REDUCTIONS.index(options["reduction"])}
     shapes = {RESULT: work.shape[:-1]} if options["reduction"] == "none" else {TOTAL: ()}
     shapes |= {gradient_slot(name): work.shape for name in variant.gradients}
 
@@ -66,9 +69,9 @@ def prepare(task: Task) -> Call:
         if slot in scalars:  # The others are sizes, which TVM reads from the arrays.
             parameters.append(variable)
             arguments.append(scalars[slot])
-    parameters += [traced.outputs[slot] for slot in shapes]
+    parameters += [tensors[slot] for slot in shapes]
     kernel = _compile(tvm, parameters)
-    outputs = [flat(shape, traced.outputs[slot]) for slot, shape in shapes.items()]
+    outputs = [flat(shape, tensors[slot]) for slot, shape in shapes.items()]
 
     def run() -> tuple[Any, ...]:
         results = [tvm.runtime.empty(shape, real) for shape in outputs]

@@ -39,8 +39,9 @@ class Task:
     def inputs(self) -> dict[str, Any]:
         """Return the arrays by name. Every process gets the same values."""
         work, rng = self.workload, np.random.default_rng(SEED)
-        axis = self.options().get("axis", -1)
-        return make_inputs(self.operator, rng, work.shape, work.dtype, work.extra, axis)
+        return make_inputs(
+            self.operator, rng, work.shape, work.dtype, work.extra, self.options(), work.others
+        )
 
     def ours(self, inputs: dict[str, Any]) -> Callable[[], tuple[Any, ...]]:
         """Return the public call on these inputs, from the bundle if there is one."""

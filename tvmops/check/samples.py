@@ -1,4 +1,4 @@
-"""Makes valid inputs for an operator, at any shape, from its own samples."""
+"""Makes valid inputs for an operator at any shape: its own samples, or else random ones."""
 
 import math
 from collections.abc import Mapping
@@ -6,42 +6,113 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.declaration import Declared
+from tvmops.compiler.declaration import Declared, UserOperator
 from tvmops.errors import InvalidArgumentError
-from tvmops.runtime.dtypes import FLOATS, numpy_type
+from tvmops.runtime.dtypes import FLOATS, INDEX, numpy_type
+from tvmops.runtime.place import Shape
+from tvmops.runtime.shapes import match_axes
+from tvmops.runtime.signature import Input
+from tvmops.runtime.variant import plain_variant
+
+OTHER_SIZE = 7  # Of an axis that the first input lacks, unless it is given.
 
 
 def make_inputs(
     operator: Declared[...],
     rng: np.random.Generator,
-    shape: tuple[int, ...],
+    shape: Shape,
     dtype: str,
     extra: Mapping[str, str | None],
-    axis: int = -1,
+    options: Mapping[str, Any],
+    others: Mapping[str, Shape] | None = None,
 ) -> dict[str, Any]:
-    """Return C-contiguous inputs by name, of which the first has `shape` and `dtype`.
+    """Return C-contiguous inputs by name, of which the first has `shape`. Floats have `dtype`.
 
     `extra` names the optional inputs to include, and any input's type, as `--with` does.
+    `others` gives the axes that the first input lacks, or the shapes of inputs that broadcast.
     """
-    signature = operator._signature
-    if not -len(shape) <= axis < len(shape):
-        raise InvalidArgumentError(
-            f"{signature.name}: axis is {axis}, but the shape is {shape}, so axis must be from "
-            f"{-len(shape)} to {len(shape) - 1}."
-        )
-    classes, rows = shape[axis], tuple(np.delete(shape, axis).tolist())
-    sizes = {"rows": math.prod(rows), "classes": classes}
-    samples = operator._parts["samples"](rng, sizes, numpy_type(dtype))
+    signature, others = operator._signature, others or {}
+    first, axis = signature.inputs[0], options.get("axis", -1) if signature.has_axis else -1
+    specs = [spec for spec in signature.inputs if spec.name in extra or not spec.optional]
+    if signature.broadcasts:
+        shapes = {spec.name: others.get(spec.name, shape[-1:]) for spec in specs}
+        shapes[first.name] = shape
+        return {n: _typed(_normal(rng, s), extra.get(n) or dtype) for n, s in shapes.items()}
+    if signature.has_axis:
+        if not -len(shape) <= axis < len(shape):
+            raise InvalidArgumentError(
+                f"{signature.name}: axis is {axis}, but the shape is {shape}, so axis must be "
+                f"from {-len(shape)} to {len(shape) - 1}."
+            )
+        shape = (*np.delete(shape, axis).tolist(), shape[axis])
+    real = match_axes(signature, {first.name: shape}).axes
+    for name in (name for name in signature.axes if name not in first.axes and not name.isdigit()):
+        real[name] = others.get(name.lstrip("*"), (OTHER_SIZE,))
+    sizes = {name.lstrip("*"): math.prod(found) for name, found in real.items()}
+    samples = _own_samples(operator, rng, sizes, dtype)
     inputs = {}
-    for spec in signature.inputs:
-        if spec.optional and spec.name not in extra:
-            continue
-        array, wanted = samples[spec.name], extra.get(spec.name)
+    array: Any
+    for spec in specs:
+        wanted = extra.get(spec.name) or (dtype if spec.kind == "float" else INDEX)
+        axes = spec.axes_for(wanted)
+        flat = tuple(sizes[name.lstrip("*")] for name in axes)
         if spec.kind == "labels" and wanted in FLOATS:
-            array = rng.random((sizes["rows"], classes), np.float32) + np.float32(0.01)
+            array = rng.random(flat, np.float32) + np.float32(0.01)
             array /= array.sum(1, keepdims=True)
-        if spec.axes[0].startswith("*"):
-            array = array.reshape(rows + array.shape[1:])
-            array = np.moveaxis(array, -1, axis) if array.ndim == len(shape) else array
-        inputs[spec.name] = np.asarray(array, numpy_type(wanted) if wanted else None, order="C")
+        elif spec.name in samples:
+            array = np.asarray(samples[spec.name])
+        elif spec.kind == "float":
+            array = _normal(rng, flat)
+        else:
+            count = _index_count(operator, spec, sizes, extra, options)
+            array = rng.integers(max(count, 1), size=flat)
+        if array.size != math.prod(flat):
+            raise InvalidArgumentError(
+                f"{signature.name}: its samples give {spec.name} the shape {array.shape}, but the "
+                f"sizes {sizes} need {flat}."
+            )
+        array = array.reshape([size for name in axes for size in real[name]])
+        if signature.has_axis and len(axes) == 2:
+            array = np.moveaxis(array, -1, axis)
+        inputs[spec.name] = _typed(array, wanted)
     return inputs
+
+
+def _normal(rng: np.random.Generator, shape: Shape) -> Any:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _typed(array: Any, dtype: str) -> np.ndarray:
+    return np.asarray(array, numpy_type(dtype), order="C")
+
+
+def _own_samples(
+    operator: Declared[...], rng: np.random.Generator, sizes: dict[str, int], dtype: str
+) -> Mapping[str, Any]:
+    """Return the declaration's samples, by name. It may give them in order, or only some."""
+    if "samples" not in operator._parts:
+        return {}
+    named = {name: size for name, size in sizes.items() if not name.isdigit()}
+    samples = operator._parts["samples"](rng, named, numpy_type(dtype))
+    if not isinstance(samples, Mapping):
+        arrays = samples if isinstance(samples, tuple | list) else (samples,)
+        samples = dict(zip(operator._names, arrays, strict=False))
+    return {name: array for name, array in samples.items() if array is not None}
+
+
+def _index_count(
+    operator: Declared[...],
+    spec: Input,
+    sizes: Mapping[str, int],
+    extra: Mapping[str, str | None],
+    options: Mapping[str, Any],
+) -> int:
+    """Return how many values an integer input may take: those of the axis that it indexes."""
+    if not isinstance(operator, UserOperator):
+        return sizes[spec.axes[-1]]
+    outline = operator._program(
+        plain_variant(operator._signature, "float32", extra, options)
+    ).outline
+    bounds = [bound for bound in (outline.bounds if outline else ()) if bound.source == spec.name]
+    # An integer that indexes nothing may be a mask, a length or a class to compare with.
+    return min((sizes[bound.axis.lstrip("*")] for bound in bounds), default=3)

@@ -70,7 +70,7 @@ def groups(operator: Operator[...]) -> list[Group]:
 def run(operator: Operator[...], declared: Declared[...], group: Group, seed: int) -> Outcome:
     rng, calls, worst = np.random.default_rng(seed), 0, (0.0, "")
     for shape, options in _calls(declared, group):
-        inputs = make_inputs(declared, rng, shape, group.dtype, group.extra, options["axis"])
+        inputs = make_inputs(declared, rng, shape, group.dtype, group.extra, options)
         for spec in declared._signature.inputs:
             if spec.kind == "labels" and inputs[spec.name].dtype.kind == "i":
                 ignored = rng.random(inputs[spec.name].shape) < IGNORED_SHARE
@@ -92,7 +92,7 @@ def _calls(
     has_tables = any(
         spec.optional and spec.name in group.extra for spec in declared._signature.inputs
     )
-    tried: list[dict[str, Any]] = [{}, *declared._parts["settings"]()]
+    tried: list[dict[str, Any]] = declared._parts["settings"]()
     for settings in tried:
         # As in a bundle, an option that needs a kernel of its own is tried with all the inputs.
         if has_tables or not switches & settings.keys():

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tvmops.compiler import sources
 from tvmops.compiler.declaration import Declared
 from tvmops.errors import InvalidArgumentError
 from tvmops.ops import BUILT_IN
@@ -17,7 +18,11 @@ from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import check_options
 
 Names = Annotated[
-    list[str] | None, typer.Argument(metavar="OP", help="Operators. The default is all.")
+    list[str] | None,
+    typer.Argument(
+        metavar="OP",
+        help="Built-in names, file.py:name or package.module:name. The default is all.",
+    ),
 ]
 BundleFolder = Annotated[
     Path | None, typer.Option("--bundle", metavar="DIR", help="Use this bundle's kernels.")
@@ -43,9 +48,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def declared(name: str) -> Declared[...]:
+    if ":" in name:
+        return sources.find(name)
     if name not in BUILT_IN:
         raise InvalidArgumentError(
-            f"{name}: there is no such operator. The built-in ones are {', '.join(BUILT_IN)}."
+            f"{name}: there is no such operator. The built-in ones are {', '.join(BUILT_IN)}. "
+            "Name your own as file.py:name."
         )
     return BUILT_IN[name]
 

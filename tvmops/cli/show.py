@@ -1,5 +1,6 @@
 """`tvmops show`."""
 
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated
 
@@ -9,8 +10,7 @@ from tvmops.cli import selection
 from tvmops.compiler.bundles import levels_of
 from tvmops.compiler.jobs import Job
 from tvmops.compiler.toolchain import import_tvm
-from tvmops.runtime.dtypes import INDEX, compute_type
-from tvmops.runtime.variant import Variant
+from tvmops.runtime.variant import plain_variant
 
 
 class Stage(StrEnum):
@@ -42,22 +42,9 @@ def show(
     operator = selection.declared(name)
     selection.dtypes([dtype])
     options, extra = selection.settings(operator, sets), selection.extra_inputs(operator, withs)
-    first, *others = operator._signature.inputs
-    types = {first.name: dtype}
-    for spec in others:
-        if spec.name in extra or not spec.optional:
-            usual = dtype if spec.kind == "float" else INDEX
-            types[spec.name] = (
-                compute_type(dtype) if spec.neutral else extra.get(spec.name) or usual
-            )
-    given = [
-        o.name
-        for o in operator._signature.options
-        if o.default is None and options.get(o.name) is not None
-    ]
-    job = Job(
-        operator, Variant(tuple(types.items()), tuple(given), (first.name,)), levels_of(target)[0]
-    )
+    signature = operator._signature
+    variant = plain_variant(signature, dtype, extra, options)
+    job = Job(operator, replace(variant, gradients=(signature.leader.name,)), levels_of(target)[0])
     import_tvm()
     from tvmops.compiler import listings
 
@@ -65,7 +52,7 @@ def show(
     print(f"{comment} {name} for {job.level}: {job.variant}")
     print(
         {
-            Stage.te: listings.declared,
+            Stage.te: lambda job: listings.declared(operator, job.variant),
             Stage.schedule: listings.scheduled,
             Stage.source: listings.assembly,
         }[stage](job)

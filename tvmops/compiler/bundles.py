@@ -1,23 +1,23 @@
 """Builds a bundle: chooses its variants, compiles them for each target, and writes the folder."""
 
 import hashlib
-import itertools
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tvmops.compiler import nvcc
 from tvmops.compiler.cache import write_atomically
 from tvmops.compiler.declaration import Declared
 from tvmops.compiler.jobs import Job, compile_all, link
-from tvmops.errors import InvalidArgumentError
+from tvmops.compiler.variants import variants
+from tvmops.errors import Error, InvalidArgumentError, NoGradientError
 from tvmops.runtime import manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
-from tvmops.runtime.dtypes import INDEX, compute_type
 from tvmops.runtime.manifest import Entry, Manifest, Module
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
-from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 from tvmops.version import VERSION
 
@@ -41,49 +41,51 @@ def levels_of(target: str) -> tuple[str, ...]:
     )
 
 
-def variants(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]]) -> list[Variant]:
-    """Return variants that serve every call on `dtype`, and on the `extra` types of other inputs.
-
-    Only the plainest calls get kernels without the per-class tables. Others pass neutral ones.
-    """
-    real, choices = compute_type(dtype), []
-    for spec in signature.inputs[1:]:
-        if not spec.neutral:
-            kinds = {"int": [INDEX], "float": [dtype, real], "labels": [INDEX, dtype, real]}[
-                spec.kind
-            ]
-            choices.append(
-                [(spec.name, t) for t in dict.fromkeys([*kinds, *extra.get(spec.name, ())])]
-            )
-    tables = tuple((spec.name, real) for spec in signature.inputs if spec.neutral)
-    switches = [option.name for option in signature.options if option.default is None]
-    subsets = [c for n in range(len(switches) + 1) for c in itertools.combinations(switches, n)]
-    differentiable = {spec.name for spec in signature.inputs if spec.differentiable}
-    found = []
-    for others in itertools.product(*choices):
-        types = ((signature.inputs[0].name, dtype), *others)
-        gradients = tuple(name for name, t in types if name in differentiable and t != INDEX)
-        for wanted in ((), gradients):
-            found.append(Variant(types, (), wanted))
-            found += [Variant(types + tables, given, wanted) for given in subsets]
-    return list(dict.fromkeys(found))
-
-
 def plan(
     operators: Sequence[Declared[...]],
     targets: Sequence[str] = ("cpu",),
     dtypes: Sequence[str] = DEFAULT_TYPES,
     extra: Mapping[str, Sequence[str]] | None = None,
+    settings: Mapping[str, Sequence[Any]] | None = None,
 ) -> list[Job]:
-    """Return the kernels that a bundle needs."""
+    """Return the kernels that a bundle needs. `extra` and `settings` are as for `variants`."""
     levels = dict.fromkeys(level for target in targets for level in levels_of(target))
+    operators = list(dict.fromkeys(operators))
+    names = [operator.__name__ for operator in operators]
+    for name in (name for name in names if name.startswith("_") or names.count(name) > 1):
+        raise InvalidArgumentError(
+            f"{name}: in a bundle, each operator needs a name of its own that does not start with "
+            "an underscore. Rename its function."
+        )
     return [
-        Job(operator, variant, level)
-        for operator in dict.fromkeys(operators)
+        Job(operator._source(variant, waits=not level.startswith(PORTABLE)), variant, level)
+        for operator in operators
         for dtype in dict.fromkeys(dtypes)
-        for variant in variants(operator._signature, dtype, extra or {})
+        for variant in _possible(
+            operator, variants(operator._signature, dtype, extra or {}, settings or {})
+        )
         for level in levels
     ]
+
+
+def _possible(operator: Declared[...], wanted: Sequence[Variant]) -> list[Variant]:
+    """Leave out the options that a user's body refuses, and the gradients that it lacks."""
+
+    def failure(variant: Variant) -> Error | None:
+        try:
+            operator._source(variant, waits=True)
+        except (InvalidArgumentError, NoGradientError) as error:
+            return error
+        return None
+
+    found = []
+    for variant in wanted:
+        gradients = [g for g in variant.gradients if not failure(replace(variant, gradients=(g,)))]
+        if gradients or not (variant.gradients or failure(variant)):
+            found.append(replace(variant, gradients=tuple(gradients)))
+    if not found and (error := failure(wanted[0])):
+        raise error
+    return found
 
 
 def build(
@@ -98,8 +100,8 @@ def build(
             levels = dict.fromkeys(job.level for job in jobs)
             modules = tuple(_link(jobs, level, Path(name), folder) for level in levels)
         entries = tuple(
-            Entry(op._signature, {job.symbol: job.variant for job in jobs if job.operator is op})
-            for op in dict.fromkeys(job.operator for job in jobs)
+            Entry(signature, {j.symbol: j.served for j in jobs if j.name == signature.name})
+            for signature in dict.fromkeys(job.operator._signature for job in jobs)
         )
         toolkit = f" with CUDA {nvcc.release()}" if any(job.is_cuda for job in jobs) else ""
         result = Manifest(f"tvmops {VERSION}{toolkit}", modules, entries)

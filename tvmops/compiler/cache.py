@@ -8,18 +8,15 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from tvmops.compiler.jobs import Job, compile_all, link
+from tvmops.compiler.jobs import Job, Source, Traced, compile_all, link
 from tvmops.errors import UnavailableError
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run
 from tvmops.runtime.cuda.kernel import CudaKernel
 from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.variant import Variant
-
-if TYPE_CHECKING:
-    from tvmops.compiler.declaration import Declared
 
 T = TypeVar("T")
 _DIGEST_BYTES = 32
@@ -42,27 +39,23 @@ def modules() -> list[Path]:
 
 
 @functools.cache
-def kernel(operator: "Declared[...]", variant: Variant, level: str | None = None) -> CpuKernel:
+def kernel(operator: Source, variant: Variant, level: str | None = None) -> CpuKernel:
     """Return a variant's kernel, by default for the best level that this processor runs."""
     job = Job(operator, variant, level or runnable_levels()[0])
-    library = module(
-        operator.__name__, f"{_key(job)}.so", functools.partial(_compile, job), open_library
-    )
-    return CpuKernel(library, job.symbol, variant)
+    library = module(job.name, f"{_key(job)}.so", functools.partial(_compile, job), open_library)
+    return CpuKernel(library, job.symbol, job.served)
 
 
 @functools.cache
-def cuda_kernel(operator: "Declared[...]", variant: Variant, gpu: Gpu) -> CudaKernel:
+def cuda_kernel(operator: Source, variant: Variant, gpu: Gpu) -> CudaKernel:
     if not can_run(gpu, PORTABLE):
         raise UnavailableError(
-            f"{operator.__name__}: {gpu.name} is {gpu.target}, but the CUDA kernels need "
+            f"{operator._signature.name}: {gpu.name} is {gpu.target}, but the CUDA kernels need "
             f"sm_{OLDEST} or later. Move the arrays to a newer GPU, or to the host."
         )
     job = Job(operator, variant, gpu.target)
-    data = module(
-        operator.__name__, f"{_key(job)}.zip", functools.partial(_compile, job), Path.read_bytes
-    )
-    return CudaKernel(data[:-_DIGEST_BYTES], job.symbol, variant, gpu)
+    data = module(job.name, f"{_key(job)}.zip", functools.partial(_compile, job), Path.read_bytes)
+    return CudaKernel(data[:-_DIGEST_BYTES], job.symbol, job.served, gpu)
 
 
 def module(subject: str, key: str, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
@@ -92,7 +85,7 @@ def module(subject: str, key: str, build: Callable[[Path], None], read: Callable
 
 def _compile(job: Job, path: Path) -> None:
     compile_all([job], path.parent)
-    link(job.operator.__name__, [job], path.parent, path)
+    link(job.name, [job], path.parent, path)
 
 
 def _source_digest() -> str:
@@ -111,7 +104,8 @@ _SOURCE_AT_IMPORT = _source_digest()
 def _key(job: Job) -> str:
     # Files may change under a running process, which then holds old code and imports new. With
     # both digests in the key, such a mixture never passes for either version.
-    parts = (_SOURCE_AT_IMPORT, _source_digest(), job.symbol, job.level)
+    structure = job.operator.digest if isinstance(job.operator, Traced) else ""
+    parts = (_SOURCE_AT_IMPORT, _source_digest(), structure, job.symbol, job.level)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import tvm
 
 from tvmops.compiler.jobs import Job
-from tvmops.compiler.trace import program
 from tvmops.runtime.dtypes import item_size
 from tvmops.runtime.processor import X86_LEVELS
 from tvmops.schedules.choice import choose
@@ -34,7 +33,7 @@ def machine_for(job: Job) -> Machine:
 
 def compiled(job: Job) -> Any:
     """Return TVM's module of machine code for a job."""
-    traced = program(job.operator, job.variant)
+    traced = job.program()
     function = kernel.function(traced, choose(traced, RULES, machine_for(job)))
     return machine_code(function, job.symbol, job.level)
 

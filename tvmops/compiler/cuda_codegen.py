@@ -8,7 +8,6 @@ import tvm
 from tvmops.compiler import nvcc
 from tvmops.compiler.jobs import Job
 from tvmops.compiler.program import Program
-from tvmops.compiler.trace import program
 from tvmops.runtime.cuda.gpu import EMULATED
 from tvmops.runtime.cuda.kernel import BINARY, DESCRIPTION, SOURCE
 from tvmops.runtime.cuda.launches import Description
@@ -39,10 +38,9 @@ def source(traced: Program) -> tuple[str, Description]:
 
 def write(job: Job, path: Path) -> None:
     """Write a module that holds one variant."""
-    text, description = source(program(job.operator, job.variant, waits=False))
-    name = job.operator.__name__
+    text, description = source(job.program())
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(job.symbol + SOURCE, text)
         archive.writestr(job.symbol + DESCRIPTION, description.to_json())
-        binary = b"" if job.level == EMULATED else nvcc.machine_code(name, text, job.level)
+        binary = b"" if job.level == EMULATED else nvcc.machine_code(job.name, text, job.level)
         archive.writestr(job.symbol + BINARY, binary)

@@ -1,15 +1,21 @@
 """An operator as its author states it: a TE body, with what is needed to check and time it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 from tvmops.compiler import cache
+from tvmops.compiler.jobs import Source, Traced
+from tvmops.compiler.parameters import signature_of
+from tvmops.compiler.program import Program
+from tvmops.compiler.snapshot import snapshot
+from tvmops.compiler.toolchain import import_tvm
+from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.signature import Input, Option, Signature
+from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
 P = ParamSpec("P")
@@ -23,7 +29,7 @@ class Workload:
     `extra` maps an input to its type, or to None for the default, as `--with` does.
     `target` is a speed-up over the fastest peer, and `peer_targets` are speed-ups over named ones.
     `copy_targets` are shares of a copy's bandwidth: where a row fits in a GPU's shared memory, and
-    where it does not.
+    where it does not. `others` gives the sizes that `shape` does not, as for `make_inputs`.
     """
 
     shape: tuple[int, ...]
@@ -35,24 +41,40 @@ class Workload:
     device: str = "cpu"
     peer_targets: Mapping[str, float] = field(default_factory=dict)
     copy_targets: tuple[float, float] | None = None
+    others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 class Declared(Operator[P]):
-    """An operator that compiles each variant on first use."""
+    """An operator that compiles each variant on first use. A built-in's is found by its name."""
 
     def __init__(self, signature: Signature, body: Callable[..., Any]) -> None:
         super().__init__(signature)
-        self.__module__ = body.__module__
+        self.__module__ = getattr(body, "__module__", __name__)
         self._parts: dict[str, Any] = {"body": body}
 
-    def __reduce__(self) -> str:
-        return self.__name__
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.__qualname__
 
     def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
-        return cache.cuda_kernel(self, variant, gpu) if gpu else cache.kernel(self, variant)
+        source = self._source(variant, waits=gpu is None)
+        return cache.cuda_kernel(source, variant, gpu) if gpu else cache.kernel(source, variant)
+
+    def _source(self, variant: Variant, waits: bool) -> Source:
+        """Return what a variant is compiled from, in a form that another process can take."""
+        return self
+
+    def _program(self, variant: Variant, waits: bool = True) -> Program:
+        import_tvm()
+        from tvmops.compiler.lowering import program
+
+        return program(self._signature, self._parts, variant, waits)
 
     def gradient(self, function: F) -> F:
-        """Give the gradient in TE: from `upstream` and the parameters, a tensor for each input."""
+        """Give the gradient by hand, in place of the derived one.
+
+        The function takes `upstream` and then the operator's own parameters, and returns a dict
+        from each input's name to a TE tensor.
+        """
         return part(self, "gradient")(function)
 
     def reference(self, function: F) -> F:
@@ -62,6 +84,32 @@ class Declared(Operator[P]):
     def samples(self, function: F) -> F:
         """Give a function from a random generator, the axis sizes and a type to valid inputs."""
         return part(self, "samples")(function)
+
+    def peer(self, library: str) -> Callable[[F], F]:
+        """Give the operator as written in "torch" or "jax", for `tvmops bench` to time beside it.
+
+        The function takes the library's module, and then the operator's own parameters.
+        """
+        if library not in ("torch", "jax"):
+            raise InvalidArgumentError(
+                f'{self.__name__}: a peer is {library!r}, but must be "torch" or "jax".'
+            )
+        return part(self, library)
+
+
+class UserOperator(Declared[P]):
+    """An operator whose kernels are found by the structure of its trace, so that none is stale."""
+
+    _found_by: tuple[Any, ...] | None = None  # How another process finds it, if not by importing.
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._found_by or super().__reduce__()
+
+    def _version(self) -> Hashable | None:
+        return snapshot(self._parts["body"], self._parts.get("gradient"))
+
+    def _source(self, variant: Variant, waits: bool) -> Source:
+        return Traced.of(self._signature, self._program(variant, waits))
 
 
 def part(operator: Declared[...], name: str) -> Callable[[F], F]:
@@ -74,29 +122,51 @@ def part(operator: Declared[...], name: str) -> Callable[[F], F]:
     return attach
 
 
+def operator(*bare: Any, **shapes: str) -> Callable[[Callable[P, Any]], Declared[P]]:
+    """Make an operator, with a derived gradient, of a function written in TVM tensor expressions.
+
+    Each array parameter gets a shape string that names its axes, such as `x="*rows cols"`. Equal
+    names must have equal sizes. `*rows` is any number of axes, which the body sees as one and the
+    result gets back. `"int *rows"` is an integer input. An input whose default is None is optional.
+
+    A keyword's type is its annotation, else that of its default. A float or int is a run-time
+    value. A bool, a str, or None in place of a number or an input, selects a variant.
+    """
+    if bare:
+        raise InvalidArgumentError(
+            f"{getattr(bare[0], '__name__', 'operator')}: tvmops.operator needs a shape string for "
+            'each array, by name, as in @tvmops.operator(x="*rows cols").'
+        )
+
+    def decorate(body: Callable[P, Any]) -> Declared[P]:
+        if not inspect.isfunction(body):
+            raise InvalidArgumentError(f"operator: it decorates a function, not {body!r}.")
+        for name in (name for name, text in shapes.items() if not isinstance(text, str)):
+            raise InvalidArgumentError(
+                f"{body.__name__}: the shape of {name} is {shapes[name]!r}, but must be a string "
+                'of axis names, as in "*rows cols".'
+            )
+        declared: Declared[P] = UserOperator(signature_of(body, shapes), body)
+        declared.__qualname__ = body.__qualname__
+        return declared
+
+    return decorate
+
+
 def declare(
-    *, result: str, **parameters: str | Mapping[str, Any]
+    *, result: str | None = None, **parameters: str | Mapping[str, Any]
 ) -> Callable[[Callable[P, Any]], Declared[P]]:
-    """Make an operator of a TE function.
+    """Make a built-in operator, which states its result's axes so that a call needs no trace.
 
     Each keyword describes the parameter of its name: a shape string for an input, or the fields
-    of an `Input` (with `axes` as a shape string) or an `Option`.
+    of an `Input` (with `axes` as a shape string) or an `Option`. With no `result`, the body is a
+    function of single elements, as for `transform`, and its inputs broadcast.
     """
 
     def decorate(body: Callable[P, Any]) -> Declared[P]:
-        inputs, options = [], []
-        for name, parameter in inspect.signature(body).parameters.items():
-            given = parameters.get(name, {})
-            fields: dict[str, Any] = {"axes": given} if isinstance(given, str) else dict(given)
-            if "axes" in fields:
-                spec = Input(name, tuple(fields.pop("axes").split()), **fields)
-                keyword = parameter.kind is parameter.KEYWORD_ONLY
-                inputs.append(replace(spec, optional=parameter.default is None, keyword=keyword))
-            else:
-                fields.setdefault("kind", "int" if type(parameter.default) is int else "float")
-                options.append(Option(name, default=parameter.default, **fields))
-        doc = inspect.getdoc(body) or ""
-        axes = tuple(result.split())
-        return Declared(Signature(body.__name__, doc, tuple(inputs), tuple(options), axes), body)
+        signature = signature_of(body, parameters)
+        if result is None:
+            return Declared(replace(signature, broadcasts=True), body)
+        return Declared(replace(signature, result=tuple(result.split())), body)
 
     return decorate

@@ -23,6 +23,7 @@ REDUCERS = {"sum": "add", "amax": "max", "amin": "min"}  # Each with the step th
 # A TE stage with this tag promises to be f(x) - f(the row's maximum of x), for an increasing f.
 # It becomes a node that passes its argument on, and from which rules know that much.
 GAP = "gap"
+INSIDE = "inside"  # Passes on an index that is known to be in range.
 
 
 class Node:
@@ -134,6 +135,7 @@ class Buffer:
     temporary: bool = False
     interleaved: bool = False
     reusable: bool = False  # The caller may have a result written over it.
+    base: Buffer | None = None  # The same memory, if this is a view of it with another shape.
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,6 +234,22 @@ def ceil_div(a: Node, b: Operand) -> Node:
     return (a + (b - 1)) // b
 
 
+def is_natural(node: Node) -> bool:
+    """Tell whether an integer is sure not to be negative."""
+    if node.op in ("const", "argument"):
+        return node.data >= 0 if node.op == "const" else node.data.startswith("#")
+    if node.op in ("add", "mul", "div", "mod", "min"):
+        return all(map(is_natural, node.args))
+    return node.op == "axis" or (node.op == "max" and any(map(is_natural, node.args)))
+
+
+def in_range(index: Node, size: Node) -> Node:
+    """Return the test that an index is valid. One that a loop provides needs none."""
+    if index.op == INSIDE or (index.op == "axis" and index.extent is size):
+        return TRUE
+    return (index >= 0) & (index < size)
+
+
 def reduce(op: str, body: Node, along: Node) -> Node:
     return make(op, body.dtype, (body, along))
 
@@ -304,12 +322,20 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
         case (("and" | "or"), (a, b)) if dtype == BOOL and "const" in (a.op, b.op):
             fixed, other = (a, b) if a.op == "const" else (b, a)
             return other if fixed.data == (op == "and") else fixed
+        case (("and" | "or"), (a, b)) if dtype == BOOL and (_implies(a, b) or _implies(b, a)):
+            return a if _implies(a, b) == (op == "and") else b
+        case "or", (a, b) if dtype == BOOL and b.op == "not" and b.args[0] is a:
+            return TRUE
         case "not", (a,) if a.op == "not":
             return a.args[0]
         case "and", (a, b) if b.op == "not" and dtype == BOOL and _implies(a, b.args[0]):
             return FALSE
         case "cast", (a,) if a.dtype == dtype:
             return a
+        case "cast", (a,) if a.op == "const" and dtype == "float64":
+            return const(a.data, dtype)
+        case "mul", (a, b) if dtype == INDEX and (_is(a, 0) or _is(b, 0)):
+            return const(0)
         case (("mul" | "div"), (a, b)) if _is(b, 1):
             return a
         case "mul", (a, b) if _is(a, 1):

@@ -1,88 +1,142 @@
 """Reads TE stages into the expression graph."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir, te, tirx
 
-from tvmops.compiler import graph
+from tvmops.compiler import arithmetic, graph
 from tvmops.compiler.graph import BOOL, GAP, Buffer, Node
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.dtypes import INDEX
 
-_BINARY = {
-    name: name.lower()
-    for name in ("Add", "Sub", "Mul", "Div", "Min", "Max", "LT", "LE", "EQ", "NE", "And", "Or")
-}
-_MIRRORED = {"GT": "lt", "GE": "le"}
-_CALLS = {name: name for name in ("exp", "log", "log1p", "tanh", "sigmoid", "isnan")}
-_CALLS["fabs"] = "abs"
 _REDUCERS = {"Add": "sum", "Max": "amax", "Min": "amin"}
+Bindings = Mapping[Any, Node]
 
 
 class Inliner:
     """Gives any element of a TE tensor as one expression of the inputs.
 
-    Every float becomes the compute type and every integer 64 bits wide, whatever TE chose.
+    Every float is at least of the compute type and every integer 64 bits wide, whatever TE chose.
     """
 
     def __init__(self, compute_type: str) -> None:
-        self._compute_type = compute_type
+        self._real = compute_type
         self.variables: dict[Any, Node] = {}
         self.buffers: dict[Any, Buffer] = {}
-        self._elements: dict[tuple[Any, tuple[Node, ...]], Node] = {}
+        self._elements: dict[tuple[Any, int, tuple[Node, ...]], Node] = {}
 
     def dtype(self, expr: Any) -> str:
         name = str(expr.ty.dtype)
-        return self._compute_type if "float" in name else BOOL if name == BOOL else INDEX
+        if name in ("float64", BOOL):
+            return name
+        return self._real if "float" in name else INDEX
+
+    def size(self, expr: Any) -> Node:
+        """Return a stage's extent. One such as `cols - 1` stops at 0."""
+        size = self.expression(expr, {})
+        if any(node.op == "load" or "float" in node.dtype for node in graph.walk([size])):
+            raise UnsupportedError(
+                "a stage's size must be worked out from the axes' sizes and int options, with "
+                "integer arithmetic. Write `//` for a division."
+            )
+        return size if graph.is_natural(size) else graph.maximum(size, 0)
 
     def element(self, tensor: Any, indices: tuple[Node, ...]) -> Node:
         op = tensor.op
+        if any("float" in index.dtype for index in indices):
+            raise UnsupportedError(
+                f"{op.name} is indexed with a floating-point value. Declare the input that holds "
+                'the index as in "int *rows", or convert it with .astype("int64").'
+            )
+        indices = tuple(graph.cast(index, INDEX) for index in indices)
         if op in self.buffers:
             buffer = self.buffers[op]
-            return graph.load(
-                buffer, indices, INDEX if buffer.dtype == INDEX else self._compute_type
+            return graph.load(buffer, indices, INDEX if buffer.dtype == INDEX else self._real)
+        if not isinstance(op, te.ComputeOp):
+            raise UnsupportedError(
+                f"the tensor {op.name} is neither an input nor made by te.compute. Scans, extern "
+                "stages and placeholders of its own are not supported: give each array a parameter."
             )
-        if (op, indices) not in self._elements:
+        key = op, tensor.value_index, indices  # Tensors without axes cannot be compared.
+        if key not in self._elements:
             bound = {axis.var: index for axis, index in zip(op.axis, indices, strict=True)}
-            value = self.expression(op.body[0], bound)
-            self._elements[op, indices] = graph.apply(GAP, value) if op.tag == GAP else value
-        return self._elements[op, indices]
+            value = self.expression(op.body[tensor.value_index], bound)
+            self._elements[key] = graph.apply(GAP, value) if op.tag == GAP else value
+        return self._elements[key]
 
-    def expression(self, expr: Any, bound: Mapping[Any, Node]) -> Node:
-        def read(*parts: Any) -> list[Node]:
-            return [self.expression(part, bound) for part in parts]
+    def expression(self, root: Any, bound: Bindings) -> Node:
+        done = dict(bound)  # A loop in Python can share one expression many times over.
 
+        def read(expr: Any) -> Node:
+            if expr not in done:
+                done[expr] = self._converted(expr, read, bound)
+            return done[expr]
+
+        return read(root)
+
+    def _converted(self, expr: Any, read: Any, bound: Bindings) -> Node:
         kind = type(expr).__name__
         if kind == "Var":
-            return bound[expr] if expr in bound else self.variables[expr]
+            if expr not in self.variables:
+                raise UnsupportedError(
+                    f"the variable {expr.name} has no value here. An axis from te.reduce_axis "
+                    "belongs inside the reduction over it, and may not be the size of another: "
+                    "to reduce over a part, pass `where=` to the reduction."
+                )
+            return self.variables[expr]
         if kind in ("FloatImm", "IntImm"):
             return graph.const(expr.value, self.dtype(expr))
-        if kind in _BINARY:
-            return graph.apply(_BINARY[kind], *read(expr.a, expr.b))
-        if kind in _MIRRORED:
-            return graph.apply(_MIRRORED[kind], *read(expr.b, expr.a))
-        if kind == "Not":
-            return ~read(expr.a)[0]
         if kind == "Cast":
-            return graph.cast(read(expr.value)[0], self.dtype(expr))
+            return arithmetic.converted(read(expr.value), str(expr.ty.dtype), self.dtype(expr))
         if isinstance(expr, tirx.Reduce):
             return self._reduction(expr, bound)
         if isinstance(expr, ir.Call):
-            kind = expr.op.name.rpartition(".")[2]
+            kind, operands = expr.op.name.rpartition(".")[2], expr.args
             if kind == "tensor_load":
-                tensor, *indices = expr.args
-                return self.element(tensor, tuple(read(*indices)))
-            if kind == "if_then_else":
-                return graph.select(*read(*expr.args))
-            if kind in _CALLS:
-                return graph.apply(_CALLS[kind], *read(*expr.args))
-        raise UnsupportedError(f"A declaration uses {kind}, which tvmops cannot compile.")
+                return self.element(operands[0], tuple(map(read, operands[1:])))
+        elif kind == "Select":
+            kind, operands = "if_then_else", (expr.condition, expr.true_value, expr.false_value)
+        else:
+            operands = [getattr(expr, name) for name in ("a", "b") if hasattr(expr, name)]
+        if not arithmetic.knows(kind):
+            raise UnsupportedError(
+                f"it uses {kind}, which tvmops can neither compile nor differentiate. Write it "
+                "with arithmetic, conditions and the math functions of te."
+            )
+        return arithmetic.applied(kind, [read(operand) for operand in operands], self._real)
 
-    def _reduction(self, expr: Any, bound: Mapping[Any, Node]) -> Node:
-        (reduced,), (source,) = expr.axis, expr.source
+    def _reduction(self, expr: Any, bound: Bindings) -> Node:
+        op = _reducer(expr)
         taken = {axis for node in bound.values() for axis in node.axes}
-        along = graph.axis(self.expression(reduced.dom.extent, bound), taken)
-        index = self.expression(reduced.dom.min, bound) + along
-        body = self.expression(source, {**bound, reduced.var: index})
-        return graph.reduce(_REDUCERS[type(expr.combiner.result[0]).__name__], body, along)
+        inner = dict(bound)
+        axes: list[Node] = []
+        for reduced in expr.axis:
+            axes.append(graph.axis(self.size(reduced.dom.extent), {*taken, *axes}))
+            inner[reduced.var] = self.expression(reduced.dom.min, bound) + axes[-1]
+        value = self.expression(expr.source[0], inner)
+        value = graph.cast(value, INDEX) if value.dtype == BOOL else value
+        neutral = graph.identity(graph.intern(op, value.dtype, (value, axes[0])))
+        value = graph.select(self.expression(expr.condition, inner), value, neutral)
+        for along in reversed(axes):
+            value = graph.reduce(op, value, along)
+        for initial in expr.init:
+            step = graph.REDUCERS[op].title()
+            value = arithmetic.applied(step, [self.expression(initial, bound), value], self._real)
+        return value
+
+
+def _reducer(expr: Any) -> str:
+    """Name a reduction that is te.sum, te.max or te.min, or that does the same."""
+    combiner = expr.combiner
+    step, start = combiner.result[0], getattr(combiner.identity_element[0], "value", math.nan)
+    op = _REDUCERS.get(type(step).__name__)
+    if op and len(expr.source) == 1 and {step.a, step.b} == {combiner.lhs[0], combiner.rhs[0]}:
+        far = 65504  # The largest float16, and so the least that a type's limit can be.
+        if {"sum": start == 0, "amax": start <= -far, "amin": start >= far}[op]:
+            return op
+    raise UnsupportedError(
+        "it uses a reducer of its own, but only te.sum, te.max and te.min are supported. Write a "
+        "product as te.exp of a sum of te.log, and give each of several results its own stage."
+    )

@@ -14,37 +14,77 @@ import threading
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tvmops.compiler import nvcc, toolchain
+from tvmops.compiler.program import Program
 from tvmops.compiler.toolchain import check_c_compiler, check_tvm, import_tvm
 from tvmops.errors import Error, UnavailableError
 from tvmops.runtime.cuda.gpu import EMULATED, PORTABLE
+from tvmops.runtime.signature import Signature
 from tvmops.runtime.threads import usable_cores
 from tvmops.runtime.variant import Variant
-
-if TYPE_CHECKING:
-    from tvmops.compiler.declaration import Declared
 
 JOBS_PER_HELPER = 4  # Fewer do not repay a helper's start.
 MOST_HELPERS = 16
 _HELPER = "import sys; sys.path[:] = sys.argv[1:]; from tvmops.compiler.jobs import serve; serve()"
 
 
+class Source(Protocol):
+    """What kernels are compiled from: an operator, or one variant's trace."""
+
+    @property
+    def _signature(self) -> Signature: ...
+
+    def __hash__(self) -> int: ...
+
+    def _program(self, variant: Variant, waits: bool = True) -> Program: ...
+
+
+@dataclass(frozen=True)
+class Traced:
+    """One variant of a user's declaration. Two that have the same structure are equal."""
+
+    _signature: Signature
+    digest: str
+    program: Program = field(compare=False)
+
+    @staticmethod
+    def of(signature: Signature, program: Program) -> "Traced":
+        return Traced(signature, program.digest(), program)
+
+    def _program(self, variant: Variant, waits: bool = True) -> Program:
+        return self.program
+
+
 @dataclass(frozen=True)
 class Job:
     """One kernel to compile."""
 
-    operator: "Declared[...]"
+    operator: Source
     variant: Variant
     level: str
 
     @property
+    def name(self) -> str:
+        return self.operator._signature.name
+
+    @property
     def symbol(self) -> str:
         digest = hashlib.sha256(repr(self.variant).encode()).hexdigest()
-        return f"{self.operator.__name__}_{digest[:12]}"
+        name = self.name.encode("punycode").decode().strip("-").replace("-", "_")
+        return f"{name}_{digest[:12]}"
+
+    @property
+    def served(self) -> Variant:
+        """The variant with what its trace tells a caller."""
+        traced = isinstance(self.operator, Traced) and self.operator.program
+        return replace(self.variant, outline=traced.outline) if traced else self.variant
+
+    def program(self) -> Program:
+        return self.operator._program(self.variant, waits=not self.is_cuda)
 
     @property
     def is_cuda(self) -> bool:
@@ -71,7 +111,7 @@ def compile_all(
     jobs: Sequence[Job], folder: Path, done: Callable[[Job], None] = lambda job: None
 ) -> None:
     """Write each job's object file into `folder`, and call `done` after each."""
-    subject = jobs[0].operator.__name__
+    subject = jobs[0].name
     check_tvm(subject)
     if not all(job.is_cuda for job in jobs):
         check_c_compiler(subject)
@@ -131,7 +171,7 @@ def _feed(
             error = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError):
             raise UnavailableError(
-                f"{job.operator.__name__}: the compiler's process ended with status "
+                f"{job.name}: the compiler's process ended with status "
                 f"{process.wait()}. Run `tvmops info` to check the installation."
             ) from None
         if error:

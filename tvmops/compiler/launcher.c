@@ -11,7 +11,7 @@
 #include <fenv.h>
 #endif
 
-enum { DONE, BAD_DATA, NO_MEMORY };
+enum { NO_MEMORY = -1 };
 enum {
   MAX_THREADS = 1024,
   PLAN_WORDS = 1024,  // The same as in schedules/cpu/kernel.py.
@@ -104,7 +104,8 @@ static void run_step(Job* job, int64_t elements, int threads, Parallel parallel)
   while (started) pthread_join(helpers[--started], NULL);
 }
 
-int tvmops_run(Kernel kernel, const void* arguments, int threads, Parallel parallel) {
+// Returns 0, NO_MEMORY, or the positive number by which the kernel reports bad data.
+int64_t tvmops_run(Kernel kernel, const void* arguments, int threads, Parallel parallel) {
   int64_t plan[PLAN_WORDS];
   kernel(arguments, plan, -1, 0, 0, threads);
   int64_t temporaries = plan[0], steps = plan[1], *table = plan + 2, bytes = 0;
@@ -119,15 +120,15 @@ int tvmops_run(Kernel kernel, const void* arguments, int threads, Parallel paral
   char* memory = heap ? heap + -(uintptr_t)heap % CACHE_LINE : small;
   for (int64_t i = 0; i < temporaries; ++i) table[i] += (int64_t)memory;
 
-  // The first temporary counts bad values. The kernel fills it before it writes any result.
+  // The first temporary holds the fault. The kernel fills it before it writes any result.
   volatile int64_t* faults = (int64_t*)memory;
   *faults = 0;
   const int64_t* counts = table + temporaries;
-  for (int64_t step = 0; step < steps && !*faults; ++step) {
+  for (int64_t step = 0; step < steps && *faults <= 0; ++step) {
     Job job = {kernel, arguments, table, step, counts[2 * step]};
     if (job.tasks > 0) run_step(&job, counts[2 * step + 1], threads, parallel);
   }
-  int status = *faults ? BAD_DATA : DONE;
+  int64_t status = *faults > 0 ? *faults : 0;
   free(heap);
   return status;
 }

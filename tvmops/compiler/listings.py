@@ -6,27 +6,39 @@ from typing import Any
 from tvm import te
 
 from tvmops.compiler import codegen, cuda_codegen
-from tvmops.compiler.graph import TRUE, Node
+from tvmops.compiler.declaration import Declared
+from tvmops.compiler.graph import TRUE
 from tvmops.compiler.jobs import Job
-from tvmops.compiler.trace import program, trace
+from tvmops.compiler.notation import formulas, words
+from tvmops.compiler.trace import trace
+from tvmops.runtime.signature import gradient_slot
+from tvmops.runtime.variant import Variant
 from tvmops.schedules import cuda
 from tvmops.schedules.choice import Choice, choose
 from tvmops.schedules.cpu import RULES, kernel
 from tvmops.schedules.cuda.kernels import kernels
 
-_SIGNS = {"lt": "<", "le": "<=", "eq": "==", "and": "and", "or": "or"}
 
-
-def declared(job: Job) -> str:
-    """Return the TE stages as plain loops."""
-    traced = trace(job.operator, job.variant)
-    arguments = [*traced.inputs.values(), *traced.outputs.values(), *traced.scalars.values()]
-    return te.create_prim_func(arguments).script()
+def declared(operator: Declared[...], variant: Variant) -> str:
+    """Return the TE stages as plain loops, and then a derived gradient's formulas."""
+    program = operator._program(variant)
+    traced = trace(operator._signature, operator._parts, variant)
+    outputs = [traced.result, *traced.gradients.values()]
+    arguments = [
+        *{t.op: t for t in (*traced.inputs.values(), *outputs)}.values(),
+        *traced.scalars.values(),
+    ]
+    text = te.create_prim_func(arguments).script()
+    if traced.gradients:
+        return text
+    slots = [gradient_slot(name) for name in variant.gradients]
+    derived = [store for store in program.stores if store.buffer.name in slots]
+    return "\n".join([text, "", "# Derived:", *formulas(derived)])
 
 
 def scheduled(job: Job) -> str:
     """Return the rules in order, each with its condition, and then their loops."""
-    traced = program(job.operator, job.variant, waits=not job.is_cuda)
+    traced = job.program()
     choices: list[Choice[Any]]
     if job.is_cuda:
         choices = choose(traced, cuda.RULES)
@@ -40,7 +52,7 @@ def scheduled(job: Job) -> str:
     ):
         steps = ", ".join(str(number) for number, _ in group)
         lines.append(
-            f"# {rule}: step {steps}" + ("" if condition is TRUE else f", if {_words(condition)}")
+            f"# {rule}: step {steps}" + ("" if condition is TRUE else f", if {words(condition)}")
         )
     return "\n".join([*lines, *(function.script() for function in functions)])
 
@@ -48,18 +60,10 @@ def scheduled(job: Job) -> str:
 def assembly(job: Job) -> str:
     """Return the CPU's assembly, or the CUDA C."""
     if job.is_cuda:
-        return cuda_codegen.source(program(job.operator, job.variant, waits=False))[0]
+        return cuda_codegen.source(job.program())[0]
     lines = (
         codegen.compiled(job).inspect_source("asm").partition(".section\t.debug")[0].splitlines()
     )
     return "\n".join(
         line for line in lines if not line.lstrip().startswith(("#", ".loc", ".Ltmp", ".cfi"))
     )
-
-
-def _words(node: Node) -> str:
-    if not node.args:
-        return str(node.data).lstrip("@#")
-    if node.op == "not":
-        return f"not {_words(node.args[0])}"
-    return "(" + f" {_SIGNS.get(node.op, node.op)} ".join(map(_words, node.args)) + ")"

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.compiler.toolchain import te, tirx
+from tvmops.ops._rows import Tensor
 from tvmops.runtime.signature import REDUCTIONS
-
-Tensor = Any  # A TE tensor or expression in a declaration, and an array in a call.
 
 # Scalars stay far enough inside float32's range that their products and reciprocals do too.
 LARGEST = 1e30
@@ -28,11 +27,6 @@ def is_hard(labels: Tensor) -> bool:
 def times(mass: Tensor, value: Tensor) -> Tensor:
     """Multiply, where a mass of 0 gives 0 even on an infinite value."""
     return te.if_then_else(mass == 0, 0, mass * value)
-
-
-def row_sum(like: Tensor, term: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
-    c = te.reduce_axis((0, like.shape[1]), "c")
-    return te.compute(like.shape[:1], lambda r: te.sum(term(r, c), c), name)
 
 
 def total(size: Tensor, term: Callable[[Tensor], Tensor], name: str) -> Tensor:

@@ -10,7 +10,8 @@ from tvmops.compiler.declaration import Workload, declare, part
 from tvmops.compiler.graph import GAP
 from tvmops.compiler.toolchain import te, tirx
 from tvmops.errors import UnsupportedError
-from tvmops.ops._losses import LARGEST, LOSS, Tensor, batch, is_hard, row_sum, times, total
+from tvmops.ops._losses import LARGEST, LOSS, batch, is_hard, times, total
+from tvmops.ops._rows import Tensor, row_sum
 
 
 @declare(
@@ -65,7 +66,7 @@ def softmax_with_cross_entropy(
 
 
 @softmax_with_cross_entropy.gradient
-def _gradient(upstream: Tensor, *, logits: Tensor, labels: Tensor, **p: Any) -> dict[str, Tensor]:
+def _gradient(upstream: Tensor, logits: Tensor, labels: Tensor, **p: Any) -> dict[str, Tensor]:
     weight, smoothing, softcap = p["weight"], p["label_smoothing"], p["softcap"]
     rows = batch(logits, labels, weight, p["ignore_index"], p["reduction"])
     z = _softmax(logits, softcap)
@@ -229,8 +230,9 @@ def _samples(rng: np.random.Generator, sizes: dict[str, int], dtype: np.dtype) -
 
 @part(softmax_with_cross_entropy, "settings")
 def _settings() -> list[dict[str, Any]]:
-    """Options that `tvmops check` tries, beside the defaults."""
+    """Options that `tvmops check` tries."""
     return [
+        {},
         {"label_smoothing": 0.1, "z_loss": 1e-3, "reduction": "sum"},
         {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 5.0},
         {"reduction": "none", "softcap": 30.0},
@@ -267,7 +269,7 @@ def _workloads() -> list[Workload]:
     ]
 
 
-@part(softmax_with_cross_entropy, "torch")
+@softmax_with_cross_entropy.peer("torch")
 def _torch(torch: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> Any:
     if "prior" in p:
         raise UnsupportedError("its cross_entropy takes no prior")
@@ -293,7 +295,7 @@ def _torch(torch: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -
     return loss.reshape(rows) if p["reduction"] == "none" else loss
 
 
-@part(softmax_with_cross_entropy, "jax")
+@softmax_with_cross_entropy.peer("jax")
 def _jax(jax: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> Any:
     jnp, axis, cap, smoothing = jax.numpy, p["axis"], p["softcap"], p["label_smoothing"]
     z = logits.astype(jnp.promote_types(logits.dtype, "float32"))

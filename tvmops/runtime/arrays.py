@@ -1,6 +1,7 @@
 """Turns what callers pass into arrays that a kernel can read and write."""
 
 import ctypes
+import functools
 import math
 import sys
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
 from tvmops.runtime.place import Geometry, Place, Shape
+from tvmops.runtime.signature import UPSTREAM_REPEATS
 
 # NumPy's C ABI puts the data pointer right after the object header. Reading it there takes
 # a sixth of the time of `array.ctypes.data`, which would be half of a small call.
@@ -51,11 +53,6 @@ def as_array(operator: str, name: str, array: Any) -> np.ndarray:
         ) from None
 
 
-def typed_if_empty(indices: Any, first: Any) -> np.ndarray:
-    """Read an empty list as integers, unless it has the shape of soft labels. NumPy says floats."""
-    return indices if indices.size or indices.shape == first.shape else indices.astype(np.int64)
-
-
 def readable(array: Any, dtype: np.dtype) -> np.ndarray:
     """Return `array` itself if a kernel can read it as `dtype`, or else one clean copy."""
     flags = array.flags
@@ -81,6 +78,11 @@ def allocate(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, block, -address(block) % _HUGE_PAGE)
 
 
+@functools.cache
+def _ones(dtype: np.dtype) -> np.ndarray:
+    return np.ones(UPSTREAM_REPEATS, dtype)
+
+
 class Host(Place):
     """NumPy arrays, and whatever converts to them."""
 
@@ -100,6 +102,9 @@ class Host(Place):
 
     def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
         return np.full(shape, value, dtype) if shape else np.array(value, dtype)
+
+    def repeated(self, value: Any, dtype: np.dtype) -> Any:
+        return _ones(dtype) if value == 1 else super().repeated(value, dtype)
 
     def overlap(self, a: Any, b: Any) -> bool:
         return np.shares_memory(a, b)

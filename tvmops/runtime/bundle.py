@@ -109,7 +109,7 @@ class BundledOperator(Operator[...]):
         self._bundle = bundle
         # The plainest variant that serves a call is the fastest.
         self._variants = dict(
-            sorted(entry.kernels.items(), key=lambda k: (len(k[1].types), len(k[1].gradients)))
+            sorted(entry.kernels.items(), key=lambda k: (len(k[1].types), len(k[1].pattern)))
         )
         self._open = functools.cache(functools.partial(bundle._kernel, self.__name__))
 

@@ -1,28 +1,69 @@
-"""Explains why a kernel refused its data. Kernels only count bad values; this finds the first."""
+"""Explains why a kernel refused its data, from the one number in which it reports the first fault.
 
+That number is FIRST - (position * CHECKS + check), so that a maximum finds it. For a loss, the
+check is the place of the input at fault. Otherwise it is a place in `Outline.bounds`.
+"""
+
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError
-from tvmops.runtime.shapes import Sizes
+from tvmops.runtime.plan import Plan
 from tvmops.runtime.signature import Signature
+from tvmops.runtime.variant import Bound
+
+FIRST = 1 << 62
+CHECKS = 1 << 10
+LARGEST_PROBABILITY = 1.01  # Leaves room for the rounding of a 16-bit softmax.
 
 
 def explain(
-    signature: Signature, arrays: Mapping[str, np.ndarray], options: Mapping[str, Any], sizes: Sizes
+    signature: Signature, plan: Plan, arrays: Mapping[str, np.ndarray], fault: int
 ) -> InvalidArgumentError:
-    """Return the error for a label that is neither a class nor ignore_index."""
-    spec = next(spec for spec in signature.inputs if spec.kind == "labels")
-    labels, ignored = arrays[spec.name], options["ignore_index"]
-    (classes,) = sizes.axes[spec.axes[-1]]
-    bad = ((labels < 0) | (labels >= classes)) & (labels != ignored)
-    position = np.unravel_index(np.argmax(bad), labels.shape)
-    where = f"[{', '.join(map(str, position))}]" if position else ""
-    allowed = f"from 0 to {classes - 1}, or " if classes else ""
-    return InvalidArgumentError(
-        f"{signature.name}: {spec.name}{where} is {labels[position]}, but "
-        f"{signature.inputs[0].name} has {classes} class{'' if classes == 1 else 'es'}, "
-        f"so a label must be {allowed}ignore_index ({ignored})."
+    position, check = divmod(FIRST - fault, CHECKS)
+    if plan.variant.outline:
+        problem = _index(plan.variant.outline.bounds[check], plan, arrays, position)
+    elif (spec := signature.inputs[check]).probabilities:
+        problem = _probability(spec.name, arrays[spec.name], plan.options["axis"], position)
+    else:
+        (classes,) = plan.sizes.axes[spec.axes[-1]]
+        allowed = f"from 0 to {classes - 1}, or " if classes else ""
+        problem = (
+            f"{_element(spec.name, arrays[spec.name], position)}, but {signature.inputs[0].name} "
+            f"has {classes} class{'' if classes == 1 else 'es'}, so a label must be "
+            f"{allowed}ignore_index ({plan.options['ignore_index']})"
+        )
+    return InvalidArgumentError(f"{signature.name}: {problem}.")
+
+
+def _element(name: str, array: Any, position: int) -> str:
+    at = np.unravel_index(position, array.shape)
+    return f"{name}{list(map(int, at)) if at else ''} is {array[at]!s}"
+
+
+def _probability(name: str, array: Any, axis: int, position: int) -> str:
+    classes, inner = array.shape[axis], math.prod(array.shape[axis % array.ndim + 1 :])
+    row, column = divmod(position, classes)
+    element = _element(name, array, (row // inner * classes + column) * inner + row % inner)
+    return (
+        f"{element}, but a probability must be from 0 to 1. For logits, use "
+        "softmax_with_cross_entropy"
     )
+
+
+def _index(bound: Bound, plan: Plan, arrays: Mapping[str, np.ndarray], position: int) -> str:
+    size = math.prod(plan.sizes.axes[bound.axis])
+    axis = f"{bound.target} has {bound.axis.lstrip('*')} = {size}"
+    axis = f"{bound.target} has an axis of size {size}" if bound.axis.isdigit() else axis
+    allowed = f"an index must be from 0 to {size - 1}" if size else "no index is valid"
+    if bound.source is None:
+        return (
+            f"the declaration reads outside {bound.target}: {axis}, so {allowed}. Guard the read "
+            "with te.if_then_else"
+        )
+    element = _element(bound.source, arrays[bound.source], position)
+    reason = ", but" if bound.direct else f", which gives an index outside {bound.target}:"
+    return f"{element}{reason} {axis}, so {allowed}"

@@ -11,13 +11,11 @@ from tvmops.runtime import threads
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
-# What `tvmops_run` in compiler/launcher.c returns.
-_DONE, _BAD_DATA, _NO_MEMORY = range(3)
+_NO_MEMORY = -1  # The same as in compiler/launcher.c.
 
-
-# Runs a kernel in a place, on the addresses of `Signature.pointer_slots`. It returns False if the
-# data was refused before any result was written.
-Run = Callable[[Any, Sequence[int]], bool]
+# Runs a kernel in a place, on the values of `Signature.call_slots`. It returns 0, or the fault for
+# which it refused the data before it wrote any result.
+Run = Callable[[Any, Sequence[int]], int]
 
 
 class Kernel(Protocol):
@@ -37,18 +35,19 @@ class CpuKernel:
         self._entry = ctypes.cast(library[symbol], ctypes.c_void_p)
         self._run = library["tvmops_run"]
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p]
+        self._run.restype = ctypes.c_int64
 
     def prepare(self, signature: Signature, scalars: Mapping[str, float]) -> Run:
-        pack = struct.Struct(f"{len(signature.pointer_slots)}Q").pack
-        values = [scalars[slot] for slot in signature.slots[len(signature.pointer_slots) :]]
+        pack = struct.Struct(f"{len(signature.call_slots)}Q").pack
+        values = [scalars[slot] for slot in signature.slots[len(signature.call_slots) :]]
         rest = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
-        return lambda _, pointers: self.run(pack(*pointers) + rest)
+        return lambda _, words: self.run(pack(*words) + rest)
 
-    def run(self, arguments: bytes) -> bool:
+    def run(self, arguments: bytes) -> int:
         status = self._run(self._entry, arguments, threads.get_num_threads(), threads.openmp())
         if status == _NO_MEMORY:
             raise MemoryError("tvmops: there is not enough memory for a kernel's working space.")
-        return status == _DONE
+        return status
 
 
 def open_library(path: Path) -> ctypes.CDLL:

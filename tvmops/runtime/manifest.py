@@ -10,7 +10,7 @@ from typing import Any
 from tvmops.errors import CorruptFileError
 from tvmops.runtime.dtypes import FLOATS, INDEX
 from tvmops.runtime.signature import Input, Option, Signature
-from tvmops.runtime.variant import Variant
+from tvmops.runtime.variant import Bound, Outline, Variant
 
 FILE_NAME = "manifest.json"
 FORMAT = 1
@@ -94,13 +94,25 @@ def _module(data: Any) -> Module:
 def _entry(data: Any) -> Entry:
     given = data["signature"]
     inputs = tuple(Input(**{**spec, "axes": tuple(spec["axes"])}) for spec in given["inputs"])
-    options = tuple(Option(**option) for option in given["options"])
-    signature = Signature(given["name"], given["doc"], inputs, options, tuple(given["result"]))
-    _require(signature.name.isidentifier() and inputs, "an operator has no name or no inputs")
-    signature.python()
-    kernels = {}
-    for symbol, variant in data["kernels"].items():
-        types = tuple((name, dtype) for name, dtype in variant["types"])
-        _require(types and all(t in (*FLOATS, INDEX) for _, t in types), "a type is unknown")
-        kernels[symbol] = Variant(types, tuple(variant["given"]), tuple(variant["gradients"]))
-    return Entry(signature, kernels)
+    options = tuple(Option(**{**o, "choices": tuple(o["choices"])}) for o in given["options"])
+    result = None if given["result"] is None else tuple(given["result"])
+    signature = Signature(given["name"], given["doc"], inputs, options, result, given["broadcasts"])
+    _require(signature.name.isidentifier(), "an operator has no name")
+    _require(any(s.kind == "float" and not s.optional for s in inputs), "an operator has no input")
+    _require(signature.python.parameters, "an operator has no parameters")
+    return Entry(signature, {symbol: _variant(v) for symbol, v in data["kernels"].items()})
+
+
+def _variant(data: Any) -> Variant:
+    types = tuple((name, dtype) for name, dtype in data["types"])
+    _require(types and all(t in (*FLOATS, INDEX) for _, t in types), "a type is unknown")
+    outline = data["outline"]
+    return Variant(
+        types,
+        tuple(data["given"]),
+        tuple(data["gradients"]),
+        tuple((name, value) for name, value in data["choices"]),
+        tuple(map(tuple, data["pattern"])),
+        data["wide_upstream"],
+        outline and Outline(tuple(outline["result"]), tuple(Bound(**b) for b in outline["bounds"])),
+    )

@@ -1,18 +1,26 @@
 """The callable that users hold: the call, `value_and_grad` and `vjp`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
 from typing import Any, Generic, ParamSpec, Self
 
+import numpy as np
+
 from tvmops.errors import CallError, InvalidArgumentError
 from tvmops.runtime import faults
-from tvmops.runtime.arguments import accept, check_out, place_of, upstream_array
-from tvmops.runtime.arrays import typed_if_empty
+from tvmops.runtime.arguments import (
+    accept,
+    accept_untyped,
+    accept_upstream,
+    check_out,
+    place_of,
+    upstream_array,
+)
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.place import Place
-from tvmops.runtime.plan import Layout, Plan, make_plan
+from tvmops.runtime.plan import Plan, make_plan
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
@@ -20,8 +28,9 @@ P = ParamSpec("P")
 Arrays = Sequence[Any]  # One for each input, with None for one that is left out.
 Wrt = str | int | tuple[str | int, ...]
 
-# Recent plans for each operator. A miss costs some tens of microseconds and compiles nothing.
-PLANS_KEPT = 64
+# Plans for each operator. A miss costs some tens of microseconds and compiles nothing.
+PLANS_KEPT = 256
+_UNTYPED = (list, tuple, float, int)
 
 
 class Operator(Generic[P]):
@@ -31,13 +40,17 @@ class Operator(Generic[P]):
         self._signature = signature
         self._names = tuple(spec.name for spec in signature.inputs)
         self._positional = sum(not spec.keyword for spec in signature.inputs)
-        self._cached_plan = functools.lru_cache(PLANS_KEPT, typed=True)(self._new_plan)
+        self._plans: dict[Hashable, Plan] = {}
         self.__name__ = self.__qualname__ = signature.name
         self.__doc__ = signature.doc
-        self.__signature__ = signature.python()
+        self.__signature__ = signature.python
 
     def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
         raise NotImplementedError
+
+    def _version(self) -> Hashable | None:
+        """Return something that changes whenever the kernels may, or None if nothing can tell."""
+        return 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         # With this method, help() takes an operator for a function and shows its signature.
@@ -50,7 +63,7 @@ class Operator(Generic[P]):
         place, arrays = self._bind(args, kwargs)
         place.check_untracked(self.__name__, arrays)
         plan = self._plan(place, arrays, (), kwargs)
-        return self._launch(place, plan, arrays, _clean(place, plan, arrays))
+        return self._value(place, plan, arrays, _clean(place, plan, arrays))
 
     def value_and_grad(
         self, /, *args: Any, wrt: Wrt = 0, upstream: Any = None, out: Any = None, **kwargs: Any
@@ -62,9 +75,11 @@ class Operator(Generic[P]):
         `out` receives a single gradient. For a loss it may be the first input itself.
         """
         place, arrays = self._bind(args, kwargs)
-        plan = self._plan(place, arrays, self._positions(wrt), kwargs)
-        value, gradients = self._differentiate(place, plan, arrays, upstream, out)
-        return value, gradients if isinstance(wrt, tuple | list) else gradients[0]
+        upstream, upstream_type = accept_upstream(self.__name__, upstream, place)
+        plan = self._plan(place, arrays, self._positions(wrt), kwargs, upstream_type)
+        result = place.empty(plan.result_shape, plan.result_dtype)
+        gradients = self._differentiate(place, plan, arrays, upstream, result, out)
+        return place.result(result), gradients if isinstance(wrt, tuple | list) else gradients[0]
 
     def vjp(self, /, *args: Any, wrt: Wrt = 0, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
         """Return the value, and a function from an upstream gradient to the inputs' gradients.
@@ -73,14 +88,19 @@ class Operator(Generic[P]):
         are unchanged.
         """
         place, arrays = self._bind(args, kwargs)
-        backward = self._plan(place, arrays, self._positions(wrt), kwargs)
+        version, positions = self._version(), self._positions(wrt)
+        backward = self._plan(place, arrays, positions, kwargs)
         forward = self._plan(place, arrays, (), kwargs)
         clean = _clean(place, forward, arrays)
-        value = self._launch(place, forward, arrays, clean)
+        value = self._value(place, forward, arrays, clean)
         kept = [None if given is None else ours for given, ours in zip(arrays, clean, strict=True)]
 
         def pullback(upstream: Any = None) -> Any:
-            gradients = self._differentiate(place, backward, kept, upstream, None)[1]
+            upstream, upstream_type = accept_upstream(self.__name__, upstream, place)
+            # A wider upstream has a kernel of its own, unless the declaration may have changed.
+            same = version is not None and version == self._version()
+            plan = self._plan(place, kept, positions, kwargs, upstream_type) if same else backward
+            gradients = self._differentiate(place, plan, kept, upstream, None, None)
             return gradients if isinstance(wrt, tuple | list) else gradients[0]
 
         return value, pullback
@@ -101,10 +121,11 @@ class Operator(Generic[P]):
                 raise self._call_error(f"{spec.name} is missing")
             if not arrays:
                 place = place_of(self.__name__, value)
-            array = None if value is None else accept(self.__name__, spec.name, value, place)
-            if spec.kind != "float" and isinstance(value, list | tuple):
-                array = typed_if_empty(array, arrays[0])
-            arrays.append(array)
+            if arrays and isinstance(value, _UNTYPED) and arrays[0] is not None:
+                arrays.append(accept_untyped(self.__name__, spec, value, place, arrays[0]))
+            else:
+                array = None if value is None else accept(self.__name__, spec.name, value, place)
+                arrays.append(array)
         return place, arrays
 
     def _call_error(self, problem: str) -> CallError:
@@ -131,61 +152,69 @@ class Operator(Generic[P]):
         return tuple(positions)
 
     def _plan(
-        self, place: Place, arrays: Arrays, wrt: tuple[int, ...], options: dict[str, Any]
+        self,
+        place: Place,
+        arrays: Arrays,
+        wrt: tuple[int, ...],
+        options: dict[str, Any],
+        upstream: np.dtype | None = None,
     ) -> Plan:
         layouts = tuple([None if array is None else place.layout(array) for array in arrays])
+        version, types = (
+            self._version(),
+            map(type, options.values()),
+        )  # True == 1, but is no number.
+        key = (version, place.gpu, layouts, wrt, upstream, *options.items(), *types)
         try:
-            hash(tuple(options.values()))
+            return self._plans[key]
+        except KeyError:
+            keep = version is not None
         except TypeError:
-            return self._new_plan(place.gpu, layouts, wrt, **options)
-        return self._cached_plan(place.gpu, layouts, wrt, **options)
+            keep = False
+        find = functools.partial(self._kernel, gpu=place.gpu)
+        plan = make_plan(self._signature, find, layouts, wrt, options, upstream)
+        if keep:
+            if len(self._plans) >= PLANS_KEPT:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan
 
-    def _new_plan(
-        self,
-        gpu: Gpu | None,
-        layouts: tuple[Layout | None, ...],
-        wrt: tuple[int, ...],
-        /,
-        **options: Any,
-    ) -> Plan:
-        return make_plan(
-            self._signature, lambda variant: self._kernel(variant, gpu), layouts, wrt, options
-        )
+    def _value(self, place: Place, plan: Plan, arrays: Arrays, clean: Arrays) -> Any:
+        result = place.empty(plan.result_shape, plan.result_dtype)
+        self._launch(place, plan, arrays, clean, (None, 0), result, [None] * len(clean))
+        return place.result(result)
 
     def _differentiate(
-        self, place: Place, plan: Plan, arrays: Arrays, upstream: Any, out: Any
-    ) -> tuple[Any, tuple[Any, ...]]:
-        upstream = upstream_array(
-            self.__name__, upstream, place, plan.result_shape, plan.result_dtype
+        self, place: Place, plan: Plan, arrays: Arrays, upstream: Any, result: Any, out: Any
+    ) -> tuple[Any, ...]:
+        """Return the gradients, and write the value into `result` unless that is None."""
+        stepped = upstream_array(
+            self.__name__, upstream, place, plan.result_shape, plan.upstream_dtype
         )
         clean = _clean(place, plan, arrays)
         gradients: list[Any] = [None] * len(arrays)
         if out is None:
             for position in plan.wrt:
                 gradients[position] = place.empty(*place.layout(clean[position]))
-            value = self._launch(place, plan, arrays, clean, upstream, gradients)
-            return value, tuple([gradients[position] for position in plan.wrt])
+            self._launch(place, plan, arrays, clean, stepped, result, gradients)
+            return tuple([gradients[position] for position in plan.wrt])
         if len(plan.wrt) > 1:
             raise InvalidArgumentError(
                 f"{self.__name__}: out holds one gradient, but wrt asks for {len(plan.wrt)}."
             )
         (position,) = plan.wrt
-        check_out(
-            self.__name__,
-            out,
-            place,
-            self._names[position],
-            self._named(arrays) | {"upstream": upstream},
-        )
+        inputs = self._named(arrays) | {"upstream": stepped[0]}
+        is_first = check_out(self.__name__, out, place, self._names[position], inputs)
         shape, dtype = place.layout(clean[position])
-        if place.geometry(out).is_clean(dtype):
+        in_place = self._signature.is_loss  # Only their kernels read before they overwrite.
+        if place.geometry(out).is_clean(dtype) and (in_place or not is_first):
             gradients[position] = out
         else:  # Our own copy of the first input, if we made one, can take the gradient on its way.
-            spare = position == 0 and clean[0] is not arrays[0]
+            spare = in_place and position == 0 and clean[0] is not arrays[0]
             gradients[position] = clean[0] if spare else place.empty(shape, dtype)
-        value = self._launch(place, plan, arrays, clean, upstream, gradients)
+        self._launch(place, plan, arrays, clean, stepped, result, gradients)
         place.deliver(out, gradients[position])
-        return value, (out,)
+        return (out,)
 
     def _launch(
         self,
@@ -193,15 +222,16 @@ class Operator(Generic[P]):
         plan: Plan,
         arrays: Arrays,
         clean: Arrays,
-        upstream: Any = None,
-        gradients: Arrays = (),
-    ) -> Any:
-        result = place.empty(plan.result_shape, plan.result_dtype)
+        upstream: tuple[Any, int],
+        result: Any,
+        gradients: Arrays,
+    ) -> None:
         results = (None, result) if plan.reduced else (result, None)
-        given = (*clean, upstream, *results, *(gradients or [None] * len(clean)))
-        if not plan.run(place, [0 if array is None else place.address(array) for array in given]):
-            raise faults.explain(self._signature, self._named(arrays), plan.options, plan.sizes)
-        return place.result(result)
+        given = (*clean, upstream[0], *results, *gradients)
+        words = [0 if array is None else place.address(array) for array in given]
+        words.insert(len(clean) + 1, upstream[1])
+        if fault := plan.run(place, words):
+            raise faults.explain(self._signature, plan, self._named(arrays), fault)
 
     def _named(self, arrays: Arrays) -> dict[str, Any]:
         return {name: a for name, a in zip(self._names, arrays, strict=True) if a is not None}

@@ -19,24 +19,55 @@ def check_options(signature: Signature, given: Mapping[str, Any]) -> dict[str, A
     for name in given.keys() - known.keys():
         raise CallError(
             f"{signature.name}: there is no argument named {name}. "
-            f"The call is {signature.name}{signature.python()}."
+            f"The call is {signature.name}{signature.python}."
         )
-    return {
-        name: _checked(signature.name, option, given.get(name, option.default))
+    for name in (name for name, option in known.items() if option.required and name not in given):
+        raise CallError(
+            f"{signature.name}: {name} is missing. The call is {signature.name}{signature.python}."
+        )
+    values = {
+        name: checked(signature.name, option, given.get(name, option.default))
         for name, option in known.items()
     }
+    for name, option in known.items():
+        if option.at_most and values[name] > values[option.at_most]:
+            raise InvalidArgumentError(
+                f"{signature.name}: {name} is {values[name]}, but must be at most "
+                f"{option.at_most} ({values[option.at_most]})."
+            )
+    return values
 
 
-def _checked(operator: str, option: Option, value: Any) -> Any:
+def selected(
+    signature: Signature, values: Mapping[str, Any]
+) -> tuple[tuple[str, ...], tuple[tuple[str, bool | str], ...]]:
+    """Return what selects a variant: the numbers given in place of None, and the choices."""
+    given = [option for option in signature.options if values.get(option.name) is not None]
+    return (
+        tuple(option.name for option in given if option.optional and not option.is_choice),
+        tuple((option.name, values[option.name]) for option in given if option.is_choice),
+    )
+
+
+def checked(operator: str, option: Option, value: Any) -> Any:
+    """Return one option's value as a plain Python one, or raise."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
-    if value is None and option.default is None:
+    if value is None and option.optional:
         return None
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if option.kind == "reduction":
         if isinstance(value, str) and value in REDUCTIONS:
             return value
         expected = '"none", "sum" or "mean"'
+    elif option.kind == "bool":
+        if isinstance(value, bool):
+            return value
+        expected = "True or False"
+    elif option.kind == "str":
+        if isinstance(value, str) and value in (option.choices or (value,)):
+            return str.__str__(value)
+        expected = " or ".join(map(repr, option.choices)) or "a string"
     elif option.kind == "float":
         if is_number and _in_range(option, value):
             return float(value)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tvmops.runtime.signature import UPSTREAM_REPEATS
+
 Shape = tuple[int, ...]
 
 
@@ -72,6 +74,10 @@ class Place:
     def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
         """Return an array filled with a number, or with an array of no axes."""
         raise NotImplementedError
+
+    def repeated(self, value: Any, dtype: np.dtype) -> Any:
+        """Return what stands for an upstream that is the same everywhere. It is only read."""
+        return self.full((UPSTREAM_REPEATS,), value, dtype)
 
     def overlap(self, a: Any, b: Any) -> bool:
         raise NotImplementedError

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
-from tvmops.runtime.dtypes import INDEX, numpy_type
+from tvmops.runtime.broadcasting import broadcast
+from tvmops.runtime.dtypes import INDEX, item_size, numpy_type
+from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import Kernel, Run
-from tvmops.runtime.options import check_options
+from tvmops.runtime.options import check_options, selected
 from tvmops.runtime.place import Shape
-from tvmops.runtime.shapes import Sizes, match_shapes, match_types
-from tvmops.runtime.signature import INNER, REDUCTIONS, UPSTREAM_STEP, Input, Signature, size_slot
+from tvmops.runtime.shapes import Sizes, match_axes, match_classes, match_types
+from tvmops.runtime.signature import INNER, REDUCTIONS, Input, Signature, size_slot
 from tvmops.runtime.variant import Variant
 
 FindKernel = Callable[[Variant], Kernel]
@@ -25,6 +27,7 @@ class Plan:
     """How to run one kind of call."""
 
     run: Run
+    variant: Variant  # The kernel's own.
     options: dict[str, Any]
     sizes: Sizes
     dtypes: tuple[np.dtype | None, ...]  # The type in which the kernel reads each input.
@@ -32,6 +35,7 @@ class Plan:
     wrt: tuple[int, ...]
     result_shape: Shape
     result_dtype: np.dtype
+    upstream_dtype: np.dtype
     reduced: bool
 
 
@@ -41,28 +45,49 @@ def make_plan(
     layouts: tuple[Layout | None, ...],
     wrt: tuple[int, ...],
     given: Mapping[str, Any],
+    upstream: np.dtype | None,
 ) -> Plan:
-    """Check a call and find its kernel."""
+    """Check a call and find its kernel. `upstream` is its type, unless it is all ones."""
     options = check_options(signature, given)
     names = [spec.name for spec in signature.inputs]
     present = {name: layout for name, layout in zip(names, layouts, strict=True) if layout}
     types = match_types(signature, {name: dtype for name, (_, dtype) in present.items()})
     shapes = {name: shape for name, (shape, _) in present.items()}
-    sizes = match_shapes(signature, shapes, types, options["axis"])
+    spread = broadcast(signature.name, shapes) if signature.broadcasts else None
+    if signature.has_axis:
+        sizes = match_classes(signature, shapes, types, options["axis"])
+    elif not spread:
+        sizes = match_axes(signature, shapes)
     for position in wrt:
         _check_differentiable(signature, signature.inputs[position], types)
-    variant = Variant(
-        tuple(types.items()),
-        tuple(
-            o.name for o in signature.options if o.default is None and options[o.name] is not None
-        ),
-        tuple(names[position] for position in sorted(wrt)),
+
+    dtype = types[signature.leader.name]
+    narrow = item_size(dtype) == 2 and not signature.is_loss
+    numbers, choices = selected(signature, options)
+    kernel = find(
+        Variant(
+            tuple(types.items()),
+            numbers,
+            tuple(names[position] for position in sorted(wrt)),
+            choices,
+            spread.pattern if spread else (),
+            wide_upstream=narrow and upstream is not None and upstream.name != dtype,
+        )
     )
-    kernel = find(variant)
-    served = dict(kernel.variant.types)
-    reduced = options["reduction"] != "none"
+
+    variant, served = kernel.variant, dict(kernel.variant.types)
+    sizes = Sizes(spread.sizes_for(variant.pattern)) if spread else sizes
+    scalars = _scalars(signature, sizes, options)
+    reduced = signature.is_loss and options["reduction"] != "none"
+    if spread:
+        shape = spread.shape
+    elif signature.result == signature.leader.axes:  # The class axis stays where it is.
+        shape = shapes[signature.leader.name]
+    else:
+        shape = () if reduced else _result_shape(signature, variant, sizes, scalars)
     return Plan(
-        kernel.prepare(signature, _scalars(signature, sizes, options)),
+        kernel.prepare(signature, scalars),
+        variant,
         options,
         sizes,
         tuple(numpy_type(types[name]) if name in types else None for name in names),
@@ -71,17 +96,23 @@ def make_plan(
             for spec in signature.inputs
         ),
         wrt,
-        () if reduced else sizes.shape(signature.result),
-        np.dtype(variant.compute_type),
+        shape,
+        numpy_type(variant.result_type(signature)),
+        numpy_type(variant.upstream_type(signature)),
         reduced,
     )
 
 
 def _check_differentiable(signature: Signature, spec: Input, types: Mapping[str, str]) -> None:
-    if not spec.differentiable:
+    if spec.kind != "int" and not spec.differentiable:
         allowed = " and ".join(other.name for other in signature.inputs if other.differentiable)
         raise UnsupportedError(
             f"{signature.name}: {spec.name} has no gradient. There are gradients for {allowed}."
+        )
+    if spec.name not in types:
+        raise InvalidArgumentError(
+            f"{signature.name}: wrt names {spec.name}, which is None, but only an input that is "
+            "given has a gradient."
         )
     if types[spec.name] == INDEX:
         raise InvalidArgumentError(
@@ -90,15 +121,25 @@ def _check_differentiable(signature: Signature, spec: Input, types: Mapping[str,
         )
 
 
+def _result_shape(
+    signature: Signature, variant: Variant, sizes: Sizes, scalars: Mapping[str, float]
+) -> Shape:
+    shape: Shape = ()
+    for axis in variant.outline.result if variant.outline else signature.result or ():
+        named = isinstance(axis, str) and axis in sizes.axes
+        shape += sizes.axes[axis] if named else (evaluate(axis, scalars),)
+    return shape
+
+
 def _neutral(spec: Input, sizes: Sizes, dtype: str) -> tuple[Shape, float, np.dtype]:
     shape = sizes.shape(spec.axes)
     return shape, 1.0 if spec.neutral == "ones" else 1 / max(math.prod(shape), 1), np.dtype(dtype)
 
 
 def _scalars(signature: Signature, sizes: Sizes, options: Mapping[str, Any]) -> dict[str, float]:
-    """Return the kernel's arguments that are not addresses."""
+    """Return the kernel's arguments that all such calls share."""
     values: dict[str, float] = {size_slot(a): math.prod(sizes.axes[a]) for a in signature.axes}
-    values |= {INNER: sizes.inner, UPSTREAM_STEP: int(options["reduction"] == "none")}
+    values[INNER] = sizes.inner
     for option in signature.options:
         value = options[option.name]
         value = REDUCTIONS.index(value) if option.kind == "reduction" else value

@@ -24,9 +24,9 @@ class Sizes:
 
 
 def match_types(signature: Signature, dtypes: Mapping[str, np.dtype]) -> dict[str, str]:
-    """Return the type in which the kernel reads each input."""
+    """Return the type in which the kernel reads each input, with the leader's first."""
     types: dict[str, str] = {}
-    for spec in signature.inputs:
+    for spec in (signature.leader, *signature.inputs):
         if spec.name not in dtypes:
             continue
         dtype = dtypes[spec.name]
@@ -45,10 +45,51 @@ def match_types(signature: Signature, dtypes: Mapping[str, np.dtype]) -> dict[st
     return types
 
 
-def match_shapes(
+def match_axes(signature: Signature, shapes: Mapping[str, Shape]) -> Sizes:
+    """Return the size of every named axis, from the first input that has it."""
+    sizes: dict[str, Shape] = {axis: (int(axis),) for axis in signature.axes if axis.isdigit()}
+    setters: dict[str, str] = {}
+    for spec in (spec for spec in signature.inputs if spec.name in shapes):
+        shape = shapes[spec.name]
+        for axis, found in zip(spec.axes, _split(signature.name, spec, shape), strict=True):
+            setter, known = setters.setdefault(axis, spec.name), sizes.setdefault(axis, found)
+            if found != known:
+                expected = f"{setter} has {axis.lstrip('*')} = {_words(known)}"
+                if axis.isdigit():
+                    expected = f'its axes must be "{" ".join(spec.axes)}"'
+                raise InvalidArgumentError(
+                    f"{signature.name}: {spec.name} has shape {shape}"
+                    + ("" if axis.isdigit() else f", so {axis.lstrip('*')} = {_words(found)}")
+                    + f", but {expected}."
+                )
+    return Sizes(dict.fromkeys(signature.axes, (0,)) | sizes)
+
+
+def _words(sizes: Shape) -> str:
+    return str(sizes[0] if len(sizes) == 1 else sizes)
+
+
+def _split(operator: str, spec: Input, shape: Shape) -> list[Shape]:
+    """Return the real axes behind each of an input's named ones."""
+    if spec.loose and len(shape) == 2 and 1 in shape:
+        return [(math.prod(shape),)]
+    star = next((place for place, axis in enumerate(spec.axes) if axis.startswith("*")), None)
+    needed = len(spec.axes) - (star is not None)
+    if len(shape) < needed or (star is None and len(shape) > needed):
+        count = f"{'' if star is None else 'at least '}{needed} ax{'i' if needed == 1 else 'e'}s"
+        expected = f'needs {count}: "{" ".join(spec.axes)}"' if needed else "must be one number"
+        raise InvalidArgumentError(f"{operator}: {spec.name} has shape {shape}, but {expected}.")
+    parts: list[Shape] = [(size,) for size in shape]
+    if star is not None:
+        end = star + len(shape) - needed
+        parts[star:end] = [shape[star:end]]
+    return parts
+
+
+def match_classes(
     signature: Signature, shapes: Mapping[str, Shape], types: Mapping[str, str], axis: int
 ) -> Sizes:
-    """Return the size of every named axis. The first input has the class axis at `axis`."""
+    """Return the rows and classes of a first input that has its class axis at `axis`."""
     first, *others = (spec for spec in signature.inputs if spec.name in shapes)
     shape = shapes[first.name]
     if not shape:

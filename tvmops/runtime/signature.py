@@ -9,10 +9,16 @@ REDUCTIONS = ("none", "sum", "mean")
 
 # Names of the kernel arguments that are not an operator's own. No identifier starts with "@".
 UPSTREAM = "@upstream"
-UPSTREAM_STEP = "@upstream_step"  # 1 when each row of a loss has its own upstream, else 0.
+UPSTREAM_STEP = "@upstream_step"  # 1 when each element of the result has its own upstream, else 0.
 RESULT = "@result"
 TOTAL = "@total"  # The sum of a loss's rows.
 INNER = "@inner"  # The product of the sizes after the class axis.
+
+# An upstream that is one number is given this many times: enough to fill any vector load.
+UPSTREAM_REPEATS = 256
+
+# The axes of arrays that broadcast, once neighbours that the same arrays have are merged.
+BROADCAST_AXES = tuple(f"axis{number}" for number in range(12))
 
 
 def gradient_slot(name: str) -> str:
@@ -27,9 +33,10 @@ def size_slot(axis: str) -> str:
 
 @dataclass(frozen=True)
 class Input:
-    """An array parameter. An axis that starts with "*" stands for any number of axes.
+    """An array parameter. An axis is a name, a size in digits, or "*name" for any number of axes.
 
     Labels are hard (integers, without the last axis) or soft (floats, with every axis).
+    Probabilities are checked where a loss reads them. A `loose` vector may be a row or a column.
     An input with a `neutral` value is a per-class table: it has no gradient, it is read in the
     compute type, and a kernel that takes it also serves calls that leave it out.
     """
@@ -40,6 +47,8 @@ class Input:
     optional: bool = False
     keyword: bool = False
     neutral: Literal["ones", "uniform"] | None = None
+    probabilities: bool = False
+    loose: bool = False
 
     @property
     def differentiable(self) -> bool:
@@ -53,47 +62,77 @@ class Input:
 
 @dataclass(frozen=True)
 class Option:
-    """A keyword parameter, which reaches the kernel at run time. None selects a variant."""
+    """A keyword parameter. A number reaches the kernel at run time.
+
+    A bool, a str, or None for an `optional` one, selects a variant. `at_most` names an option
+    that this one may not exceed.
+    """
 
     name: str
-    kind: Literal["float", "int", "reduction", "axis"]
+    kind: Literal["float", "int", "bool", "str", "reduction", "axis"]
     default: Any = None
     low: float | None = None
     high: float | None = None
+    optional: bool = False
+    required: bool = False
+    choices: tuple[str, ...] = ()
+    at_most: str | None = None
+
+    @property
+    def is_choice(self) -> bool:
+        return self.kind in ("bool", "str")
 
 
 @dataclass(frozen=True)
 class Signature:
-    """All that is needed to check a call and to pass it to a kernel."""
+    """All that is needed to check a call and to pass it to a kernel.
+
+    `result` holds the result's axes, unless only tracing can tell them: see `Variant.outline`.
+    Inputs that `broadcast` have no named axes: see `Variant.pattern`.
+    """
 
     name: str
     doc: str
     inputs: tuple[Input, ...]
     options: tuple[Option, ...]
-    result: tuple[str, ...]
+    result: tuple[str, ...] | None = None
+    broadcasts: bool = False
 
     @cached_property
     def has_axis(self) -> bool:
+        """Whether the caller says which of the first input's axes the body sees last."""
         return any(option.kind == "axis" for option in self.options)
 
     @cached_property
-    def axes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(axis for spec in self.inputs for axis in spec.axes))
+    def is_loss(self) -> bool:
+        """Whether the result is a value for each row, in the compute type, with a reduction."""
+        return any(option.kind == "reduction" for option in self.options)
 
     @cached_property
-    def pointer_slots(self) -> tuple[str, ...]:
+    def leader(self) -> Input:
+        """The input that sets the type: the first that always holds floats."""
+        return next(spec for spec in self.inputs if spec.kind == "float" and not spec.optional)
+
+    @cached_property
+    def axes(self) -> tuple[str, ...]:
+        named = dict.fromkeys(axis for spec in self.inputs for axis in spec.axes)
+        return BROADCAST_AXES if self.broadcasts else tuple(named)
+
+    @cached_property
+    def call_slots(self) -> tuple[str, ...]:
+        """Name the arguments that differ between calls of one shape: mostly addresses."""
         names = [spec.name for spec in self.inputs]
-        return (*names, UPSTREAM, RESULT, TOTAL, *map(gradient_slot, names))
+        return (*names, UPSTREAM, UPSTREAM_STEP, RESULT, TOTAL, *map(gradient_slot, names))
 
     @cached_property
     def slots(self) -> tuple[str, ...]:
         """Name a kernel's 8-byte arguments in order. The bundle format fixes this order."""
-        sizes = map(size_slot, self.axes)
-        options = (option.name for option in self.options)
-        return (*self.pointer_slots, *sizes, INNER, UPSTREAM_STEP, *options)
+        options = (option.name for option in self.options if not option.is_choice)
+        return (*self.call_slots, *map(size_slot, self.axes), INNER, *options)
 
+    @cached_property
     def python(self) -> inspect.Signature:
-        """Return the signature that help() and editors show."""
+        """The signature that help() and editors show."""
         parameter = inspect.Parameter
         inputs = [
             parameter(
@@ -104,7 +143,11 @@ class Signature:
             for spec in self.inputs
         ]
         options = [
-            parameter(option.name, parameter.KEYWORD_ONLY, default=option.default)
+            parameter(
+                option.name,
+                parameter.KEYWORD_ONLY,
+                default=parameter.empty if option.required else option.default,
+            )
             for option in self.options
         ]
         return inspect.Signature(inputs + options)

@@ -37,7 +37,7 @@ ONE_FOR_EACH_RULE = [((5, 2051), -1), ((5, 65539), -1), ((2051, 5), 0)]
 
 
 def inputs_for(shape, axis=-1, dtype="float32", extra=None):
-    inputs = make_inputs(loss, np.random.default_rng(0), shape, dtype, extra or {}, axis)
+    inputs = make_inputs(loss, np.random.default_rng(0), shape, dtype, extra or {}, {"axis": axis})
     if inputs["labels"].dtype.kind == "i":
         inputs["labels"].flat[1::4] = -100
     return inputs

@@ -6,7 +6,6 @@ import pytest
 
 from tvmops import softmax_with_cross_entropy as loss
 from tvmops.compiler import cuda_codegen, nvcc
-from tvmops.compiler.trace import program
 from tvmops.runtime.dtypes import FLOATS, compute_type
 from tvmops.runtime.variant import Variant
 
@@ -25,7 +24,7 @@ def variant(dtype, soft, every_option):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_wide_accesses_no_spills_and_no_atomics(dtype, soft, every_option):
     source, description = cuda_codegen.source(
-        program(loss, variant(dtype, soft, every_option), waits=False)
+        loss._program(variant(dtype, soft, every_option), waits=False)
     )
     ptx = nvcc.run("test", source, "-ptx", "-arch=compute_80")[0].decode()
     kernels = dict(re.findall(r"\.entry (\w+)\((.*?)\n}", ptx, re.DOTALL))

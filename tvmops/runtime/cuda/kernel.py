@@ -8,7 +8,8 @@ from typing import Any
 
 from tvmops.errors import UnavailableError
 from tvmops.runtime.cuda.gpu import Code, Gpu, GpuError
-from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE, Description, evaluate
+from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE, Description
+from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import Run
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
@@ -34,22 +35,22 @@ class CudaKernel:
         gpu = self._gpu
         planned = self.description.for_sizes({**scalars, SHARED_LIMIT: gpu.shared_limit})
 
-        def run(place: Any, pointers: Sequence[int]) -> bool:
+        def run(place: Any, words: Sequence[int]) -> int:
             # The caller's allocator orders the memory's reuse after this stream's work.
             workspace = place.workspace(planned.workspace_bytes)
-            addresses = dict(zip(signature.pointer_slots, pointers, strict=True))
+            addresses = dict(zip(signature.call_slots, words, strict=True))
             addresses[WORKSPACE], stream = place.address(workspace), place.stream()
             try:
                 with gpu.active():
                     for step in planned.steps:
-                        words = [evaluate(parameter, addresses) for parameter in step.parameters]
+                        given = [evaluate(parameter, addresses) for parameter in step.parameters]
                         size = (step.tasks, step.threads, step.shared_bytes)
-                        gpu.launch(self._handles[step.name], *size, stream, words)
+                        gpu.launch(self._handles[step.name], *size, stream, given)
             except GpuError as error:
                 raise UnavailableError(
                     f"{signature.name}: the CUDA kernel cannot run on {gpu.name}: {error}. If the "
                     "driver is older than the CUDA toolkit that built the kernel, upgrade it."
                 ) from None
-            return True
+            return 0
 
         return run

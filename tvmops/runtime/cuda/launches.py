@@ -1,34 +1,14 @@
 """How to launch a variant's kernels, as data: formulas of the call's sizes and addresses."""
 
 import json
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tvmops.runtime.formulas import Formula, evaluate
+
 WORKSPACE = "@workspace"  # The address of the call's working memory.
 SHARED_LIMIT = "@shared_limit"  # The bytes of shared memory that a block may ask for.
-
-# A number, the name of an argument, or a list of an operation and its operands.
-Formula = Any
-
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.floordiv,
-    "min": min,
-    "max": max,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.not_,
-    "select": lambda condition, a, b: a if condition else b,
-    "power_of_two": lambda n: 1 << max(n - 1, 0).bit_length(),  # The least that is at least n.
-}
 
 
 @dataclass(frozen=True)
@@ -69,15 +49,3 @@ class Description:
             if evaluate(step.tasks, known)
         ]
         return Description(evaluate(self.workspace_bytes, known), steps)
-
-
-def evaluate(formula: Formula, known: Mapping[str, Any]) -> Formula:
-    """Work out as much of a formula as the known arguments allow."""
-    if isinstance(formula, str):
-        return known.get(formula, formula)
-    if not isinstance(formula, list):
-        return formula
-    operands = [evaluate(operand, known) for operand in formula[1:]]
-    if any(isinstance(operand, str | list) for operand in operands):
-        return [formula[0], *operands]
-    return _OPERATIONS[formula[0]](*operands)

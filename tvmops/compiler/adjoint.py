@@ -1,0 +1,66 @@
+"""The gradient that reaches one node of a graph, as a product that exists under a test."""
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tvmops.compiler.axes import either, in_memory_order, split_test
+from tvmops.compiler.graph import TRUE, Node, cast, const, reduce, select
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """The product of `factors` where `live` holds, and exactly 0 elsewhere.
+
+    The test is applied last, so a branch that is not taken never multiplies its 0 by a NaN.
+    """
+
+    live: Node
+    factors: tuple[Node, ...]
+
+    def value(self, dtype: str) -> Node:
+        return select(self.live, product(self.factors, dtype), 0)
+
+    def summed(self, axes: Iterable[Node], dtype: str) -> "Adjoint":
+        """Add up along axes. What an axis does not vary stays outside its sum."""
+        result = self
+        for along in reversed(in_memory_order(list(axes), self.value(dtype))):
+            live, inner = split_test(result.live, along)
+            varying = [factor for factor in result.factors if along in factor.axes]
+            total = reduce("sum", Adjoint(inner, tuple(varying)).value(dtype), along)
+            if inner is not TRUE:  # Perhaps no term was live.
+                live &= ~total.equals(0)
+            result = Adjoint(live, (total, *(f for f in result.factors if f not in varying)))
+        return result
+
+
+def product(factors: Sequence[Node], dtype: str) -> Node:
+    """Multiply those of fewer axes first, so that each product is made in its outermost loop."""
+    constant = const(math.prod(f.data for f in factors if f.op == "const"), dtype)
+    ordered = sorted((f for f in factors if f.op != "const"), key=lambda f: len(f.axes))
+    widest = max([dtype, *(factor.dtype for factor in ordered)])
+    terms = [cast(factor, widest) for factor in (constant, *ordered)]
+    return cast(functools.reduce(operator.mul, terms), dtype)
+
+
+def added(parts: Sequence[Adjoint], dtype: str) -> Adjoint:
+    """Return the sum, with the factors that all share taken out."""
+    if len(parts) == 1:
+        return parts[0]
+    shared = functools.reduce(operator.and_, (Counter(part.factors) for part in parts))
+    rests: dict[Node, Node] = {}
+    for part in parts:
+        rest = product(list((Counter(part.factors) - shared).elements()), dtype)
+        rests[part.live] = rests[part.live] + rest if part.live in rests else rest
+    match list(rests):
+        case [live]:
+            total = rests[live]
+        case [a, b] if a is ~b:
+            live, total = TRUE, select(a, rests[a], rests[b])
+        case tests:
+            live = either(tests)
+            total = functools.reduce(operator.add, (select(t, rests[t], 0) for t in tests))
+    return Adjoint(live, (*shared.elements(), total))

@@ -1,0 +1,121 @@
+"""What each operation of TE means in the expression graph."""
+
+from collections.abc import Callable, Sequence
+
+from tvmops.compiler.derivatives import DERIVATIVES
+from tvmops.compiler.graph import (
+    BOOL,
+    GAP,
+    Node,
+    apply,
+    cast,
+    const,
+    intern,
+    is_natural,
+    maximum,
+    minimum,
+    select,
+)
+from tvmops.errors import UnsupportedError
+from tvmops.runtime.dtypes import INDEX
+
+_WIDTHS = (BOOL, INDEX, "float32", "float64")
+_SMALL_POWERS = range(-4, 9)  # These are multiplied out.
+_FAR = 2.0**62
+
+
+def _quotient(op: str, a: Node, b: Node) -> Node:
+    """Divide toward zero. An integer divisor of 0 gives 0, as in NumPy, and no trap."""
+    if a.dtype != INDEX:
+        return apply("fmod" if op == "mod" else op, a, b)
+    if b.op == "const" and b.data > 0:
+        return apply(op, a, b)
+    traps = b.equals(0) | b.equals(-1)
+    return select(traps, a * b if op == "div" else 0, apply(op, a, select(traps, 1, b)))
+
+
+def _floored(op: str, a: Node, b: Node) -> Node:
+    plain, rest = _quotient(op, a, b), _quotient("mod", a, b)
+    if is_natural(a) and is_natural(b):
+        return plain
+    over = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return select(over, plain - 1 if op == "div" else plain + b, plain)
+
+
+def _difference(a: Node, b: Node) -> Node:
+    below_peak = b.op == "amax" and b.args[0] is a and "float" in a.dtype
+    return apply(GAP, a - b) if below_peak else a - b
+
+
+def _power(x: Node, exponent: Node) -> Node:
+    if exponent.op != "const" or exponent.data not in _SMALL_POWERS:
+        return apply("pow", x, exponent)
+    count = int(exponent.data)
+    if count < 0:
+        return _power(1 / x, const(-count, x.dtype))
+    if count == 0:
+        return const(1, x.dtype)
+    half = _power(x, const(count // 2, x.dtype))
+    return half * half * x if count % 2 else half * half
+
+
+def _plain(op: str) -> Callable[..., Node]:
+    return lambda *operands: apply(op, *operands)
+
+
+_OPERATIONS: dict[str, Callable[..., Node]] = {
+    **{name: _plain(name.lower()) for name in ("Add", "Mul", "Min", "Max", "LT", "LE", "EQ", "NE")},
+    **{p + name: _plain(name.lower()) for name in ("And", "Or", "Not") for p in ("", "Bitwise")},
+    "BitwiseXor": lambda a, b: (a | b) & ~(a & b),
+    "LShift": lambda a, b: a << (b & 63),
+    "RShift": lambda a, b: a >> (b & 63),
+    "Sub": _difference,
+    "GT": lambda a, b: b < a,
+    "GE": lambda a, b: b <= a,
+    "Div": lambda a, b: _quotient("div", a, b),
+    "Mod": lambda a, b: _quotient("mod", a, b),
+    "FloorDiv": lambda a, b: _floored("div", a, b),
+    "FloorMod": lambda a, b: _floored("mod", a, b),
+}
+_LOGIC = ("And", "Or", "Not", "BitwiseAnd", "BitwiseOr", "BitwiseNot", "BitwiseXor")
+_FUNCTIONS: dict[str, Callable[..., Node]] = {
+    **{name: _plain(name) for name in (*DERIVATIVES, "isnan", "nextafter")},
+    "fabs": _plain("abs"),
+    "nearbyint": _plain("round"),
+    "pow": _power,
+    "ldexp": lambda x, n: x * apply("exp2", n),
+}
+
+
+def knows(kind: str) -> bool:
+    return kind in _OPERATIONS or kind in _FUNCTIONS or kind == "if_then_else"
+
+
+def applied(kind: str, operands: Sequence[Node], real: str) -> Node:
+    """Apply an operation by its name in TE. A math function reads an integer as a `real`."""
+    if kind == "if_then_else":
+        return select(operands[0], *_widened(operands[1:], BOOL))
+    if kind in _FUNCTIONS:
+        return _FUNCTIONS[kind](*_widened(operands, real))
+    return _OPERATIONS[kind](*_widened(operands, BOOL if kind in _LOGIC else INDEX))
+
+
+def _widened(operands: Sequence[Node], least: str) -> list[Node]:
+    dtype = max([least, *(node.dtype for node in operands)], key=_WIDTHS.index)
+    return [cast(node, dtype) for node in operands]
+
+
+def converted(value: Node, written: str, dtype: str) -> Node:
+    """Return a cast to the type that was `written`, whose values are held as `dtype`."""
+    if dtype == BOOL:
+        return value if value.dtype == BOOL else ~value.equals(0)
+    if written in ("float16", "bfloat16"):
+        return intern("rounded", dtype, (cast(value, dtype),), written)
+    if written not in ("float32", "float64", "int32", INDEX) and value.dtype != BOOL:
+        raise UnsupportedError(
+            f"it converts to {written}. Use int32, int64, bool or a floating-point type of at "
+            "least 16 bits."
+        )
+    if dtype == INDEX and "float" in value.dtype:  # Beyond the range, the result is undefined.
+        value = select(apply("isnan", value), -_FAR, minimum(maximum(value, -_FAR), _FAR))
+    return cast(value, dtype)

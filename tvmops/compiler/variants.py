@@ -1,0 +1,93 @@
+"""Chooses the variants that a bundle holds: as few as serve every call."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.broadcasting import Pattern
+from tvmops.runtime.dtypes import INDEX, compute_type
+from tvmops.runtime.options import selected
+from tvmops.runtime.signature import Option, Signature
+from tvmops.runtime.variant import Variant
+
+Types = tuple[tuple[str, str], ...]
+
+
+def variants(
+    signature: Signature,
+    dtype: str,
+    extra: Mapping[str, Sequence[str]],
+    settings: Mapping[str, Sequence[Any]],
+) -> list[Variant]:
+    """Return variants that serve every call on `dtype`, and on the `extra` types of other inputs.
+
+    `settings` gives more values of str options. Only the plainest calls get kernels without the
+    per-class tables. Others pass neutral ones.
+    """
+    real = compute_type(dtype)
+    tables = tuple((spec.name, real) for spec in signature.inputs if spec.neutral)
+    differentiable = [spec.name for spec in signature.inputs if spec.differentiable]
+    names = [option.name for option in signature.options]
+    values = [_values(signature, o, settings.get(o.name, ())) for o in signature.options]
+    selections = [
+        selected(signature, dict(zip(names, chosen, strict=True)))
+        for chosen in itertools.product(*values)
+    ]
+    found = []
+    for types, (given, choices), pattern in itertools.product(
+        _types(signature, dtype, extra), selections, _patterns(signature)
+    ):
+        gradients = tuple(name for name in differentiable if dict(types).get(name, INDEX) != INDEX)
+        for held in [types + tables] if given else [types, types + tables]:
+            found.append(Variant(held, given, (), choices, pattern))
+            found.append(Variant(held, given, gradients, choices, pattern))
+            if dtype != real and not signature.is_loss:
+                found.append(Variant(held, given, gradients, choices, pattern, wide_upstream=True))
+    return list(dict.fromkeys(found))
+
+
+def _types(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]]) -> Iterator[Types]:
+    """Yield the inputs' types. Other floats are all of the first's, or all of its compute type."""
+    others = [s for s in signature.inputs if s is not signature.leader and not s.neutral]
+    for usual in (dtype, compute_type(dtype)):
+        choices: list[list[str | None]] = []
+        for spec in others:
+            kinds = {"int": [INDEX], "float": [usual], "labels": [INDEX, usual]}[spec.kind]
+            choices.append([*kinds, *extra.get(spec.name, ()), *[None] * spec.optional])
+        for types in itertools.product(*choices):
+            present = ((spec.name, t) for spec, t in zip(others, types, strict=True) if t)
+            yield (signature.leader.name, dtype), *present
+
+
+def _values(signature: Signature, option: Option, more: Sequence[Any]) -> list[Any]:
+    """Return one value of an option for each variant that it can select."""
+    values: list[Any] = [False, True] if option.kind == "bool" else [0]
+    if option.kind == "str":
+        values = [value for value in (option.default, *option.choices, *more) if value is not None]
+    if not (values or option.optional):
+        raise InvalidArgumentError(
+            f"{signature.name}: {option.name} is a str with no default, so a bundle needs its "
+            f"values. Give each as --set {option.name}=VALUE."
+        )
+    return [None] * option.optional + list(dict.fromkeys(values))
+
+
+def _patterns(signature: Signature) -> list[Pattern]:
+    """Return the ways in which the other inputs broadcast to the first one's shape.
+
+    The last serves any shape of up to eight axes. Those before it are the ones that must be fast.
+    """
+    if not signature.broadcasts:
+        return [()]
+    every = tuple(spec.name for spec in signature.inputs)
+    first = every[:1]
+    if every == first:
+        return [(first,)]
+    return [
+        (every,),
+        (first,),
+        (first, every),
+        (first, every, first),
+        (every, first) * 4 + (every,),
+    ]

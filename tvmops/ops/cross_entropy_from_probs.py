@@ -1,0 +1,96 @@
+"""Cross-entropy of probabilities."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tvmops.compiler.declaration import declare, part
+from tvmops.compiler.toolchain import te
+from tvmops.ops._losses import LOSS, batch, is_hard, times
+from tvmops.ops._rows import Tensor, row_sum
+
+FLOOR = 1e-20  # The least probability that counts. Its reciprocal is well inside float32's range.
+
+
+@declare(probs={"axes": "*rows classes", "probabilities": True}, **LOSS)
+def cross_entropy_from_probs(
+    probs: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    axis: int = -1,
+) -> Tensor:
+    """Cross-entropy between probabilities and hard or soft labels.
+
+    For each row along `axis`, with `q` the one-hot label (integers) or the soft label (floats):
+
+        loss = -sum(q * log(max(probs, 1e-20)))
+
+    The gradient is `-q / max(probs, 1e-20)`, below the floor too, so that training can leave 0.
+    A value outside [0, 1.01] that is read is an error: for logits, use softmax_with_cross_entropy.
+    `ignore_index` and `reduction` are as they are there. `probs` and soft `labels` have gradients.
+    """
+    rows, p = batch(probs, labels, None, ignore_index, reduction), _floored(probs)
+    if is_hard(labels):
+        pull = te.compute(labels.shape, lambda r: te.log(p[r, labels[r]]), "pull")
+    else:
+        pull = row_sum(probs, lambda r, c: times(labels[r, c], te.log(p[r, c])), "pull")
+    return te.compute(
+        pull.shape, lambda r: rows.only_counted(r, (0 - pull[r]) * rows.per_weight), "loss"
+    )
+
+
+@cross_entropy_from_probs.gradient
+def _gradient(upstream: Tensor, probs: Tensor, labels: Tensor, **o: Any) -> dict[str, Tensor]:
+    rows, p = batch(probs, labels, None, o["ignore_index"], o["reduction"]), _floored(probs)
+    scale = te.compute(upstream.shape, lambda r: -upstream[r] * rows.per_weight, "scale")
+
+    def d_probs(r: Tensor, c: Tensor) -> Tensor:
+        if is_hard(labels):
+            return te.if_then_else(c == labels[r], scale[r] / p[r, labels[r]], 0)
+        return times(labels[r, c], scale[r] / p[r, c])
+
+    def d_labels(r: Tensor, c: Tensor) -> Tensor:
+        return scale[r] * te.log(p[r, c])
+
+    return {
+        "probs": te.compute(p.shape, lambda r, c: rows.only_counted(r, d_probs(r, c)), "d_probs"),
+        "labels": te.compute(
+            p.shape, lambda r, c: rows.only_counted(r, d_labels(r, c)), "d_labels"
+        ),
+    }
+
+
+def _floored(probs: Tensor) -> Tensor:
+    return te.compute(probs.shape, lambda r, c: te.max(probs[r, c], FLOOR), "floored")
+
+
+@cross_entropy_from_probs.reference
+def _reference(probs: Any, labels: Any, *, ignore_index: int, reduction: str, axis: int) -> Any:
+    p = np.moveaxis(probs, axis, -1)
+    if labels.dtype.kind == "f":
+        q, count = np.moveaxis(labels, axis, -1), math.prod(p.shape[:-1])
+    else:
+        labels = labels.reshape(*p.shape[:-1], 1)
+        kept = labels != ignore_index
+        q, count = kept & (labels == np.arange(p.shape[-1])), kept.sum()
+    rows = np.where(q == 0, 0, -np.log(np.maximum(p, FLOOR)) * q).sum(-1)
+    return rows if reduction == "none" else rows.sum() / (count or 1 if reduction == "mean" else 1)
+
+
+@cross_entropy_from_probs.samples
+def _samples(rng: np.random.Generator, sizes: dict[str, int], dtype: np.dtype) -> dict[str, Any]:
+    rows, classes = sizes["rows"], sizes["classes"]
+    mass = rng.random((rows, classes), np.float32) + np.float32(0.5)
+    # The probabilities need not sum to 1. In float16, the reciprocal of a tiny one would overflow.
+    return {
+        "probs": mass / np.float32(1.5 * min(classes, 100)),
+        "labels": rng.integers(classes, size=rows) if classes else np.full(rows, -100),
+    }
+
+
+@part(cross_entropy_from_probs, "settings")
+def _settings() -> list[dict[str, Any]]:
+    return [{}, {"reduction": "sum"}, {"reduction": "none"}]

@@ -1,0 +1,43 @@
+"""Label smoothing."""
+
+from typing import Any
+
+from tvmops.compiler.declaration import declare, part
+from tvmops.compiler.toolchain import te
+from tvmops.ops._rows import Tensor
+
+
+@declare(
+    label="*rows classes",
+    prior={"axes": "classes", "loose": True},
+    epsilon={"low": 0.0, "high": 1.0},
+    result="*rows classes",
+)
+def label_smooth(label: Tensor, prior: Tensor | None = None, *, epsilon: float = 0.1) -> Tensor:
+    """(1 - epsilon) * label + epsilon * prior, along the last axis.
+
+    `prior` has shape (C,), (1, C) or (C, 1), and defaults to 1 / C. Both inputs have gradients.
+    """
+
+    def smoothed(r: Tensor, c: Tensor) -> Tensor:
+        spread = epsilon / label.shape[1] if prior is None else epsilon * prior[c]
+        return (1 - epsilon) * label[r, c] + spread
+
+    return te.compute(label.shape, smoothed, "smoothed")
+
+
+@label_smooth.reference
+def _reference(label: Any, prior: Any = None, *, epsilon: float) -> Any:
+    spread = 1 / max(label.shape[-1], 1) if prior is None else prior.ravel()
+    return (1 - epsilon) * label + epsilon * spread
+
+
+@label_smooth.peer("torch")
+@label_smooth.peer("jax")
+def _peer(_: Any, label: Any, prior: Any = None, *, epsilon: float) -> Any:
+    return _reference(label, prior, epsilon=epsilon)
+
+
+@part(label_smooth, "settings")
+def _settings() -> list[dict[str, Any]]:
+    return [{}, {"epsilon": 1.0}]

@@ -1,0 +1,36 @@
+"""The logarithm of softmax."""
+
+from typing import Any
+
+import numpy as np
+
+from tvmops.compiler.declaration import declare
+from tvmops.compiler.toolchain import te
+from tvmops.ops._rows import ALONG_AXIS, Tensor, below_peak, row_sum
+
+
+@declare(**ALONG_AXIS)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    """x - log(sum(exp(x))) along `axis`.
+
+    An element of -inf stays -inf. A row that holds NaN or +inf, or only -inf, is NaN.
+    """
+    gap = below_peak(x)
+    total = row_sum(x, lambda r, c: te.exp(gap[r, c]), "total")
+    return te.compute(x.shape, lambda r, c: gap[r, c] - te.log(total[r]), "log_softmax")
+
+
+@log_softmax.reference
+def _reference(x: Any, *, axis: int) -> Any:
+    gap = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return gap - np.log(np.exp(gap).sum(axis, keepdims=True))
+
+
+@log_softmax.peer("torch")
+def _torch(torch: Any, x: Any, *, axis: int) -> Any:
+    return torch.log_softmax(x, axis)
+
+
+@log_softmax.peer("jax")
+def _jax(jax: Any, x: Any, *, axis: int) -> Any:
+    return jax.nn.log_softmax(x, axis)

@@ -1,0 +1,35 @@
+"""The parametric rectifier."""
+
+from typing import Any
+
+import numpy as np
+
+from tvmops.compiler.declaration import declare
+from tvmops.compiler.toolchain import te
+
+
+@declare(x="", alpha="")
+def prelu(x: Any, alpha: Any) -> Any:
+    """x where it is positive, and alpha * x elsewhere.
+
+    `alpha` broadcasts as in NumPy, so one value for each channel of an (N, C, H, W) array has shape
+    (C, 1, 1). Both inputs have gradients.
+    """
+    return te.if_then_else(x > 0, x, alpha * x)
+
+
+@prelu.reference
+def _reference(x: Any, alpha: Any) -> Any:
+    return np.where(x > 0, x, alpha * x)
+
+
+@prelu.peer("torch")
+def _torch(torch: Any, x: Any, alpha: Any) -> Any:
+    if alpha.numel() == 1 or alpha.shape == (*x.shape[1:2], *[1] * (x.ndim - 2)):
+        return torch.nn.functional.prelu(x, alpha.ravel())
+    return torch.where(x > 0, x, alpha * x)
+
+
+@prelu.peer("jax")
+def _jax(jax: Any, x: Any, alpha: Any) -> Any:
+    return jax.numpy.where(x > 0, x, alpha * x)

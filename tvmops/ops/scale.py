@@ -1,0 +1,31 @@
+"""Scaling and shifting."""
+
+from typing import Any
+
+from tvmops.compiler.declaration import declare, part
+
+
+@declare(x="")
+def scale(x: Any, *, factor: float, bias: float = 0.0) -> Any:
+    """factor * x + bias for each element."""
+    return factor * x + bias
+
+
+@scale.reference
+def _reference(x: Any, *, factor: float, bias: float) -> Any:
+    return factor * x + bias
+
+
+@part(scale, "settings")
+def _settings() -> list[dict[str, Any]]:
+    return [{"factor": 3.0}, {"factor": -0.1, "bias": 2.0}]
+
+
+@scale.peer("torch")
+def _torch(torch: Any, x: Any, *, factor: float, bias: float) -> Any:
+    return factor * x + bias if bias else factor * x
+
+
+@scale.peer("jax")
+def _jax(jax: Any, x: Any, *, factor: float, bias: float) -> Any:
+    return factor * x + bias

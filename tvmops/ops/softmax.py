@@ -1,0 +1,36 @@
+"""Softmax."""
+
+from typing import Any
+
+import numpy as np
+
+from tvmops.compiler.declaration import declare
+from tvmops.compiler.toolchain import te
+from tvmops.ops._rows import ALONG_AXIS, Tensor, below_peak, row_sum
+
+
+@declare(**ALONG_AXIS)
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    """exp(x) / sum(exp(x)) along `axis`.
+
+    An element of -inf is masked, and gets 0. A row that holds NaN or +inf, or only -inf, is NaN.
+    """
+    gap = below_peak(x)
+    total = row_sum(x, lambda r, c: te.exp(gap[r, c]), "total")
+    return te.compute(x.shape, lambda r, c: te.exp(gap[r, c]) * (1 / total[r]), "softmax")
+
+
+@softmax.reference
+def _reference(x: Any, *, axis: int) -> Any:
+    e = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return e / e.sum(axis, keepdims=True)
+
+
+@softmax.peer("torch")
+def _torch(torch: Any, x: Any, *, axis: int) -> Any:
+    return torch.softmax(x, axis)
+
+
+@softmax.peer("jax")
+def _jax(jax: Any, x: Any, *, axis: int) -> Any:
+    return jax.nn.softmax(x, axis)

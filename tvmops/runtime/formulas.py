@@ -1,0 +1,45 @@
+"""Integer arithmetic on a call's sizes and addresses, as data that a bundle can hold."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+# A number, the name of an argument, or a list of an operation and its operands.
+Formula = Any
+
+
+def _quotient(a: int, b: int) -> int:
+    """Divide as a kernel does, rounding toward zero."""
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _quotient,
+    "mod": lambda a, b: a - b * _quotient(a, b),
+    "min": min,
+    "max": max,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.not_,
+    "select": lambda condition, a, b: a if condition else b,
+    "power_of_two": lambda n: 1 << max(n - 1, 0).bit_length(),  # The least that is at least n.
+}
+
+
+def evaluate(formula: Formula, known: Mapping[str, Any]) -> Formula:
+    """Work out as much of a formula as the known arguments allow."""
+    if isinstance(formula, str):
+        return known.get(formula, formula)
+    if not isinstance(formula, list):
+        return formula
+    operands = [evaluate(operand, known) for operand in formula[1:]]
+    if any(isinstance(operand, str | list) for operand in operands):
+        return [formula[0], *operands]
+    return OPERATIONS[formula[0]](*operands)
