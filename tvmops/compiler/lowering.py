@@ -28,7 +28,10 @@ def program(
             found = checks.of_loss(signature, buffers, variant.compute_type)
         else:
             axes = {buffers[name]: names for name, names in traced.axes.items()}
-            found, bounds = checks.of_indices(stores, axes)
+            if all(size in sizes for size in buffers[UPSTREAM].shape):
+                axes[buffers[UPSTREAM]] = shape
+            # A derived gradient reads only what the result does.
+            found, bounds = checks.of_indices(stores if traced.gradients else stores[:1], axes)
             outline = Outline(shape, tuple(bounds))
     if not waits:
         stores = [checks.poisoned(store, found) for store in stores]

@@ -126,9 +126,10 @@ def _close_traps() -> None:
         return plain_const(value, *args, **kwargs)
 
     te.const = const
-    # NumPy would take a tensor for an endless sequence.
-    for kind in (te.Tensor, te.TensorSlice):
+    for kind in (te.Tensor, te.TensorSlice):  # Python would take it for an endless sequence.
         kind.__iter__ = _not_iterable
+    for kind in (te.Tensor, te.TensorSlice, tvm.ir.Expr):
+        kind.__array_function__ = _not_an_array
 
 
 def _loud(truth: Any) -> Any:
@@ -153,3 +154,10 @@ def _not_iterable(tensor: Any) -> Any:
             "reduce it with te.sum, te.max or te.min."
         )
     raise TypeError(f"{type(tensor).__name__} is not iterable")
+
+
+def _not_an_array(value: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """np.sum or np.mean would take a tensor for one object, and return it as it is."""
+    if _tracing.get():
+        raise TypeError("ufunc")
+    return function._implementation(*args, **kwargs)
