@@ -1,5 +1,6 @@
 """Fast, checked loss kernels, declared once in TVM tensor expressions."""
 
+from tvmops.check.gradients.run import check_grad
 from tvmops.compiler.declaration import operator
 from tvmops.compiler.transform import transform
 from tvmops.errors import (
@@ -30,6 +31,7 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "__version__",
+    "check_grad",
     "clip",
     "cross_entropy_from_probs",
     "get_num_threads",

@@ -1,5 +1,7 @@
 """The errors that tvmops raises."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that tvmops raises."""
@@ -22,7 +24,11 @@ class CorruptFileError(Error, ValueError):
 
 
 class GradientError(Error, AssertionError):
-    """A gradient that does not match its finite differences."""
+    """A gradient that does not match its finite differences. `report` is `check_grad`'s."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 class CallError(InvalidArgumentError, TypeError):

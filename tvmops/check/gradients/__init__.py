@@ -1,0 +1,1 @@
+"""Compares an analytic gradient with finite differences. Nothing here knows of TVM."""
