@@ -47,17 +47,28 @@ def test_any_float_array_is_checked_in_float64(logits):
     assert report.inputs["logits"].worst_absolute.abs_error < 1e-9
 
 
-@pytest.mark.parametrize("wrt", ["labels", 1, [False, False, True], [False, True]])
-def test_a_callable_that_makes_an_operator_of_its_first_argument_is_checked_as_that(wrt):
-    class Maker:
-        def __call__(self, fn, *arrays):
-            return LOSS(*arrays)
+@pytest.mark.parametrize(
+    ("wrt", "checked"),
+    [(None, 16), ("b", 4), (1, 4), ([False, False, True], 4), ([True, False], 12)],
+)
+def test_transform_is_checked_with_its_function_as_the_first_argument(wrt, checked):
+    args = lambda a, b: a * b * b, X, X[0]
+    assert check_grad(tvmops.transform, args, wrt=wrt).checked == checked
 
-        def _operator(self, fn, count):
-            assert (fn, count) == (identity, 2)
-            return LOSS
 
-    assert list(check_grad(Maker(), (identity, X, SOFT), wrt=wrt).inputs) == ["labels"]
+def test_a_declared_operator_with_a_wrong_gradient_is_caught():
+    from tvm import te
+
+    @tvmops.operator(x="size")
+    def square(x):
+        return te.compute(x.shape, lambda i: x[i] * x[i])
+
+    @square.gradient
+    def _(upstream, x):
+        return {"x": te.compute(x.shape, lambda i: upstream[i] * x[i])}
+
+    with pytest.raises(tvmops.GradientError, match=r"square for x(.|\n)*constant, 0.5 \(1/2\)"):
+        check_grad(square, (X[0],))
 
 
 def test_several_outputs_each_get_an_upstream():
@@ -143,8 +154,9 @@ def test_a_seed_repeats_a_report():
     ],
 )
 def test_a_bad_setting_is_refused(settings, words):
+    kwargs = {"weight": np.ones(4)} if "wrt" in settings else None
     with pytest.raises(InvalidArgumentError, match=r"^check_grad: .*\.$") as caught:
-        check_grad(LOSS, (X, LABELS), {"weight": np.ones(4)}, **settings)
+        check_grad(LOSS, (X, LABELS), kwargs, **settings)
     assert words in str(caught.value)
 
 

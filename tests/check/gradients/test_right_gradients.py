@@ -32,7 +32,7 @@ def test_numpy_functions_pass_on_hard_inputs(name, directions):
 
 
 @pytest.mark.parametrize("directions", [None, 4])
-@pytest.mark.parametrize("name", [name for name in CASES if hasattr(tvmops, CASES[name][0])])
+@pytest.mark.parametrize("name", CASES)
 def test_operators_pass_on_hard_inputs(name, directions):
     for seed in SEEDS:
         check_case(name, seed, True, directions)
