@@ -5,13 +5,15 @@ BUNDLE := build/kernels
 # `make gpu-kit BUNDLE=DIR` packs that bundle as it is. Otherwise it builds one.
 GIVEN_BUNDLE := $(if $(filter command line,$(origin BUNDLE)),$(BUNDLE))
 KIT_BUNDLE := $(or $(GIVEN_BUNDLE),build/kit-kernels)
+LOSS := softmax_with_cross_entropy
+DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 
 .PHONY: demo test bench perplexity gpu-kit
 
 demo: .venv/base.installed
-	$(BIN)/tvmops build -o $(BUNDLE)
+	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE)
 	$(BIN)/tvmops check --bundle $(BUNDLE)
-	$(BIN)/tvmops bench --bundle $(BUNDLE) --shape 512x50257 --shape 8192x1000 --shape 128x10
+	$(BIN)/tvmops bench $(LOSS) --bundle $(BUNDLE) --shape 512x50257 --shape 8192x1000 --shape 128x10
 	@echo "To install PyTorch and JAX and time tvmops beside them, run: make bench"
 
 test: .venv/dev.installed
@@ -23,9 +25,10 @@ test: .venv/dev.installed
 
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench
+	$(BIN)/tvmops bench $(addprefix benchmarks/declared.py:,$(DECLARED))
 
 perplexity: .venv/dev.installed .venv/examples.installed
-	$(BIN)/tvmops build -o $(BUNDLE) --target native --dtype float32
+	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE) --target native --dtype float32
 	$(BIN)/python examples/perplexity.py --bundle $(BUNDLE)
 
 gpu-kit: .venv/base.installed

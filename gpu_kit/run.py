@@ -25,6 +25,7 @@ from typing import Any
 KIT = Path(__file__).resolve().parent
 SANITIZERS = ("memcheck", "racecheck")
 STEPS = ("info", "check", "tests", *SANITIZERS, "bench")
+TIMED = "softmax_with_cross_entropy"  # The others would make the benchmark thrice as long.
 LINES_SHOWN = 8  # Of a failed step's output. The report has it all.
 
 Record = dict[str, Any]
@@ -62,11 +63,12 @@ def commands(args: argparse.Namespace) -> dict[str, list[str] | str]:
     pytest = [sys.executable, "-m", "pytest", "-q", "-ra", "-p", "no:cacheprovider"]
     where = ["--device", args.device, "--bundle", str(KIT / "bundle"), "--json"]
     work = [f"--shape={shape}" for shape in args.shape] + [f"--dtype={t}" for t in args.dtype]
+    timed = [] if "all" in args.operator else args.operator or [TIMED]
     steps: dict[str, list[str] | str] = {
         "info": [*tvmops, "info", "--json"],
         "check": [*tvmops, "check", *where],
         "tests": [*pytest, str(KIT / "tests")],
-        "bench": [*tvmops, "bench", *where, *work],
+        "bench": [*tvmops, "bench", *timed, *where, *work],
     }
     sanitizer = find_sanitizer()
     for tool in SANITIZERS:
@@ -149,6 +151,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs the CPU modules")
     add("--skip", choices=STEPS, action="append", default=[], help="may be repeated")
+    add("--operator", action="append", default=[], help=f"to time, or all (default: {TIMED})")
     add("--shape", action="append", default=[], help="for the benchmark, such as 8192x32000")
     add("--dtype", action="append", default=[], help="for the benchmark, such as bfloat16")
     add("--timeout", type=float, default=900, help="seconds for each step (default: 900)")

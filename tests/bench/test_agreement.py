@@ -4,7 +4,7 @@ import pytest
 import tvmops
 from tvmops.bench.agreement import TOLERANCE, difference
 from tvmops.bench.task import Task
-from tvmops.compiler.declaration import Workload
+from tvmops.compiler.workload import Workload
 
 OP = tvmops.softmax_with_cross_entropy
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import tvmops
-from tvmops.bench import card, contenders, events, measure, on_gpu
+from tvmops.bench import card, events, measure, on_gpu
 from tvmops.bench.agreement import TOLERANCE, difference
 from tvmops.bench.result import Result
 from tvmops.bench.task import Task
 from tvmops.bench.workloads import check_size
 from tvmops.cli import bench as command
-from tvmops.compiler.declaration import Workload
+from tvmops.compiler.workload import Workload
 from tvmops.runtime.cuda import driver
 from tvmops.runtime.cuda.gpu import GpuError
 
@@ -41,10 +41,13 @@ def clock(monkeypatch):
     properties = SimpleNamespace(L2_cache_size=L2_BYTES)
     monkeypatch.setattr(on_gpu, "DEVICE", "cpu")
     # On the host, an operator takes NumPy's arrays and not tensors.
-    ours = Task.ours
-    monkeypatch.setattr(
-        Task, "ours", lambda task, given: ours(task, {n: t.numpy() for n, t in given.items()})
-    )
+    public_call = Task.public_call
+
+    def on_host(task, operator, tensors, upstream_for):
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return public_call(task, operator, arrays, lambda v: upstream_for(torch.tensor(v)).numpy())
+
+    monkeypatch.setattr(Task, "public_call", on_host)
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
@@ -71,6 +74,22 @@ def test_eager_agrees_on_repeated_rows(clock, work):
     assert {name: tensor.shape for name, tensor in on_gpu.inputs(task).items()} == shapes
     assert difference(results_of(on_gpu.eager(task)), results_of(on_gpu.ours(task))) < 1e-4
     assert on_gpu.copy(task).run()[0].shape == work.shape
+
+
+@pytest.mark.parametrize(
+    ("operator", "work"),
+    [
+        (tvmops.softmax, Workload((70, 7))),
+        (tvmops.label_smooth, Workload((70, 7), extra={"prior": None})),
+        (tvmops.prelu, Workload((70, 3, 2, 2), others={"alpha": (3, 1, 1)})),
+        (tvmops.prelu, Workload((70, 3), others={"alpha": (70, 1)}, wrt=("alpha",))),
+    ],
+)
+def test_other_operators_agree_with_eager(clock, operator, work):
+    task = Task(operator, work, 1)
+    shapes = {name: array.shape for name, array in task.inputs().items()}
+    assert {name: tensor.shape for name, tensor in on_gpu.inputs(task).items()} == shapes
+    assert difference(results_of(on_gpu.eager(task)), results_of(on_gpu.ours(task))) < 1e-4
 
 
 def test_a_sample_has_the_first_and_last_rows():
@@ -131,14 +150,16 @@ def test_the_report_judges_each_target(monkeypatch, capsys):
     monkeypatch.setattr(command, "find_card", lambda name: (H100, 79 * 2**30))
     monkeypatch.setattr(measure, "Worker", lambda *_: SimpleNamespace(close=lambda: None))
     monkeypatch.setattr(
-        measure, "measure", lambda _, t, __: Result(t.workload, seconds, peers, {}, t.row_on_chip)
+        measure,
+        "measure",
+        lambda _, t, __: Result("loss", t.workload, seconds, peers, {}, t.row_on_chip),
     )
-    command.bench(device="cuda")
+    command.bench([OP.__name__], device="cuda")
     out = capsys.readouterr().out
     assert max(map(len, out.splitlines())) <= 100
     for text in ("on H100", "3x torch met", "1x torch.compile missed", "75% of copy missed"):
         assert text in out
-    command.bench(device="cuda", as_json=True)
+    command.bench([OP.__name__], device="cuda", as_json=True)
     results = json.loads(capsys.readouterr().out)["results"]
     assert [r["goals"][-1]["wanted"] for r in results] == [0.75, 0.75, 0.6, 0.75, 0.75, 0.6]
     assert [r["goals"][-1]["met"] for r in results] == [False, False, True] * 2
@@ -147,12 +168,12 @@ def test_the_report_judges_each_target(monkeypatch, capsys):
 
 def test_a_target_whose_peer_is_absent_is_not_judged():
     work = Workload((6, 7), peer_targets={"torch": 1.0}, copy_targets=(0.5, 0.5))
-    assert Result(work, {"tvmops": 1.0, "copy": 1.0}, {}, {}).met is None
+    assert Result("loss", work, {"tvmops": 1.0, "copy": 1.0}, {}, {}).met is None
 
 
 def test_work_that_exceeds_the_gpu_is_refused():
     with pytest.raises(tvmops.InvalidArgumentError, match=r"this GPU has 16\.0 GiB"):
-        check_size(Workload((8192, 128256)), len(contenders.lineup("cuda", False)), 16 * 2**30)
+        check_size(Workload((8192, 128256)), 6, 16 * 2**30)
 
 
 def test_no_gpu_is_a_typed_error(monkeypatch):
@@ -161,7 +182,7 @@ def test_no_gpu_is_a_typed_error(monkeypatch):
 
     monkeypatch.setattr(driver, "gpu", no_gpu)
     with pytest.raises(tvmops.UnavailableError, match=rf"{OP.__name__}: .*GPU.*tvmops info"):
-        command.bench(device="cuda")
+        command.bench([OP.__name__], device="cuda")
 
 
 @pytest.mark.parametrize("module", [None, torch])
@@ -170,4 +191,4 @@ def test_no_cuda_build_of_torch_is_a_typed_error(monkeypatch, module):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setitem(sys.modules, "torch", module)
     with pytest.raises(tvmops.UnavailableError, match=rf"{OP.__name__}: .*Install a CUDA build"):
-        command.bench(device="cuda")
+        command.bench([OP.__name__], device="cuda")

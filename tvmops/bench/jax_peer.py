@@ -14,23 +14,24 @@ def prepare(task: Task) -> Call:
     import jax
 
     jax.config.update("jax_enable_x64", task.workload.dtype == "float64")
-    form, options = task.form("jax"), task.options()
-    name, others = task.operator._signature.inputs[0].name, jax.device_put(task.inputs())
-    first = others.pop(name)
+    form, wrt, arrays = task.form("jax", jax), task.wrt, jax.device_put(task.inputs())
+    upstream = None
+    if wrt and (result := jax.eval_shape(form, arrays)).ndim:
+        upstream = jax.device_put(task.upstream(result).astype(result.dtype, copy=False))
 
-    def function(first: Any, others: dict[str, Any]) -> tuple[Any, ...]:
-        def value_of(x: Any) -> Any:
-            return form(jax, **{name: x}, **others, **options)
+    def function(arrays: dict[str, Any], upstream: Any) -> tuple[Any, ...]:
+        def value_of(*varied: Any) -> Any:
+            return form(arrays | dict(zip(wrt, varied, strict=True)))
 
-        if not task.workload.gradient:
-            return (value_of(first),)
-        value, pullback = jax.vjp(value_of, first)
-        return value, *pullback(jax.numpy.ones_like(value))
+        if not wrt:
+            return (value_of(),)
+        value, pullback = jax.vjp(value_of, *(arrays[name] for name in wrt))
+        return value, *pullback(jax.numpy.ones_like(value) if upstream is None else upstream)
 
     compiled = jax.jit(function)
 
     def run() -> tuple[Any, ...]:
-        results = compiled(first, others)
+        results = compiled(arrays, upstream)
         for result in results:  # jax.block_until_ready would add its walk of the tuple.
             result.block_until_ready()
         return results

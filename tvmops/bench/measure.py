@@ -4,12 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tvmops.bench.agreement import difference
-from tvmops.bench.contenders import COPY, Contender
+from tvmops.bench.contenders import COPY, Contender, takes_part
 from tvmops.bench.result import Result
-from tvmops.bench.serve import Absent
+from tvmops.bench.serve import MEMORY, Absent
 from tvmops.bench.task import Task
 from tvmops.bench.worker import Worker
 from tvmops.errors import UnavailableError
@@ -29,6 +30,8 @@ def started(lineup: Sequence[Contender], threads: int) -> Iterator[list[Worker]]
 
 def measure(workers: Sequence[Worker], task: Task, round_done: Callable[[], None]) -> Result:
     """Check each peer's results against ours, then take the median of each contender's turns."""
+    work = replace(task.workload, wrt=task.wrt, gradient=bool(task.wrt))
+    workers = [worker for worker in workers if takes_part(worker.contender, task)]
     differences, absent = _prepare(workers, task)
     ready = [worker for worker in workers if worker.contender.name not in absent]
     turns: dict[str, list[float]] = {worker.contender.name: [] for worker in ready}
@@ -39,7 +42,9 @@ def measure(workers: Sequence[Worker], task: Task, round_done: Callable[[], None
             turns[worker.contender.name].append(worker.receive())
         round_done()
     seconds = {name: statistics.median(times) for name, times in turns.items()}
-    return Result(task.workload, seconds, differences, absent, task.row_on_chip)
+    workers[0].send(MEMORY)
+    name, memory = task.operator.__name__, workers[0].receive()
+    return Result(name, work, seconds, differences, absent, task.row_on_chip, memory)
 
 
 def _prepare(workers: Sequence[Worker], task: Task) -> tuple[dict[str, float], dict[str, Absent]]:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from tvmops.bench import events
-from tvmops.bench.task import Call, Task
+from tvmops.bench.task import UPSTREAM_SEED, Arrays, Call, Run, Task
 from tvmops.bench.torch_peer import compile_afresh, to_numpy, to_tensor, with_autograd
+from tvmops.runtime.operator import Operator
 
 DEVICE = "cuda"
 # Gigabytes of random numbers would take the host minutes, so a few rows are made and repeated.
@@ -19,60 +20,84 @@ DEVICE = "cuda"
 DISTINCT_ROWS = 61
 SAMPLED_ROWS = 16
 
-Tensors = dict[str, Any]
-
 
 def ours(task: Task) -> Call:
-    tensors = inputs(task)
-    return _call(task.ours(tensors), tensors)
+    return _public_call(task, task.ours())
+
+
+def built_in(task: Task) -> Call:
+    return _public_call(task, task.built_in())
 
 
 def copy(task: Task) -> Call:
-    tensors = inputs(task)
-    source = _first(tensors)
-    return _call(lambda: (source.clone(),), tensors)
+    source = inputs(task)[task.leader]
+    return _call(lambda: (source.clone(),), source)
 
 
 def eager(task: Task) -> Call:
-    return _peer(task, _function(task, "torch", "torch"))
+    return _peer(task, task.form("torch", torch))
 
 
 def compiled(task: Task) -> Call:
-    return _peer(task, compile_afresh(_function(task, "torch", "torch")))
+    return _peer(task, compile_afresh(task.form("torch", torch)))
 
 
 def quack(task: Task) -> Call:
-    return _peer(task, _function(task, "quack", "quack"))
+    return _peer(task, task.form("quack", importlib.import_module("quack")))
 
 
 def liger(task: Task) -> Call:
     """Liger writes the gradient over its input, which is put back between the timed calls."""
-    function = _function(task, "liger", "liger_kernel.transformers.functional")
+    function = task.form("liger", importlib.import_module("liger_kernel.transformers.functional"))
     tensors = inputs(task)
-    restore = functools.partial(_first(tensors).detach().copy_, _first(tensors).clone())
-    run = with_autograd(task, function, tensors)
+    first = tensors[task.leader]
+    restore = functools.partial(first.detach().copy_, first.clone())
+    run = with_autograd(task, function, tensors, functools.partial(upstream, task))
     restore()
-    return _call(run, tensors, restore)
+    return _call(run, first, restore)
 
 
-def inputs(task: Task) -> Tensors:
+def inputs(task: Task) -> Arrays:
     """Return the task's inputs on the device. Every process gets the same values."""
     torch.cuda.empty_cache()  # The last workload's memory.
-    shape = task.workload.shape
-    if len(shape) == 1:
+    shape, by_row = task.workload.shape, _inputs_by_row(task)
+    if not by_row:
         return {name: to_tensor(array).to(DEVICE) for name, array in task.inputs().items()}
-    row_axis = 1 if task.options().get("axis", -1) in (0, -len(shape)) else 0
+    row_axis = 1 if task.axis in (0, -len(shape)) else 0
     rows = shape[row_axis]
     few = (*shape[:row_axis], min(rows, DISTINCT_ROWS), *shape[row_axis + 1 :])
     arrays = replace(task, workload=replace(task.workload, shape=few)).inputs()
     repeats = torch.arange(rows, device=DEVICE) % DISTINCT_ROWS
-    by_row = {spec.name for spec in task.operator._signature.inputs if spec.axes[0].startswith("*")}
     tensors = {}
     for name, array in arrays.items():
         tensor = to_tensor(array).to(DEVICE)
         axis = row_axis if array.ndim == len(shape) else 0
         tensors[name] = tensor.index_select(axis, repeats) if name in by_row else tensor
     return tensors
+
+
+def _inputs_by_row(task: Task) -> set[str]:
+    """Name the inputs that start with the first one's rows, or none if rows cannot be repeated."""
+    signature, work = task.operator._signature, task.workload
+    first = signature.inputs[0]
+    if len(work.shape) < max(len(first.axes), 2):
+        return set()
+    if signature.broadcasts:
+        lower = all(len(shape) < len(work.shape) for shape in work.others.values())
+        return {first.name} if lower else set()
+    rows = first.axes[0]
+    if rows.isdigit() or any(rows in spec.axes[1:] for spec in signature.inputs):
+        return set()
+    return {spec.name for spec in signature.inputs if rows in spec.axes}
+
+
+def upstream(task: Task, value: Any) -> Any:
+    """Return what `Task.upstream` does, but drawn on the device."""
+    if not value.ndim:
+        return torch.ones_like(value)
+    generator = torch.Generator(DEVICE).manual_seed(UPSTREAM_SEED)
+    dtype = getattr(torch, task.workload.dtype)
+    return torch.randn(value.shape, generator=generator, dtype=dtype, device=DEVICE).to(value.dtype)
 
 
 def sample(result: Any) -> np.ndarray:
@@ -83,24 +108,17 @@ def sample(result: Any) -> np.ndarray:
     return to_numpy(result.cpu())
 
 
-def _function(task: Task, library: str, module_name: str) -> Callable[[Tensors], Any]:
-    form, options, module = task.form(library), task.options(), importlib.import_module(module_name)
-    return lambda given: form(module, **given, **options)
-
-
-def _peer(task: Task, function: Callable[[Tensors], Any]) -> Call:
+def _public_call(task: Task, operator: Operator[...]) -> Call:
     tensors = inputs(task)
-    return _call(with_autograd(task, function, tensors), tensors)
+    run = task.public_call(operator, tensors, functools.partial(upstream, task))
+    return _call(run, tensors[task.leader])
 
 
-def _call(
-    run: Callable[[], tuple[Any, ...]],
-    tensors: Tensors,
-    restore: Callable[[], object] = lambda: None,
-) -> Call:
-    timer = functools.partial(events.median_seconds, run, restore, _first(tensors))
-    return Call(run, sample, timer)
+def _peer(task: Task, function: Callable[[Arrays], Any]) -> Call:
+    tensors = inputs(task)
+    run = with_autograd(task, function, tensors, functools.partial(upstream, task))
+    return _call(run, tensors[task.leader])
 
 
-def _first(tensors: Tensors) -> Any:
-    return next(iter(tensors.values()))
+def _call(run: Run, first: Any, restore: Callable[[], object] = lambda: None) -> Call:
+    return Call(run, sample, functools.partial(events.median_seconds, run, restore, first))

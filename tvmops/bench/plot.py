@@ -1,6 +1,8 @@
 """Draws the results: a panel for each workload, with a bar for each contender."""
 
-from collections.abc import Mapping, Sequence
+import math
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,9 @@ from tvmops.bench.workloads import describe
 from tvmops.errors import InvalidArgumentError, UnavailableError
 
 FORMATS = (".png", ".svg", ".pdf")
-COLUMNS = 3
-PANEL_INCHES = (4.6, 2.5)
+FEWEST_COLUMNS = 3
+PANEL_INCHES = (4.6, 2.6)
+TITLE_WIDTH = 42  # The characters that fit over a panel's bars.
 _OURS, _FASTEST, _PEER, _COPY = "#0072b2", "#e69f00", "#a0a0a0", "#d9d9d9"
 
 
@@ -27,24 +30,23 @@ def check_plot(path: Path) -> None:
         raise InvalidArgumentError(f"--plot: the folder {path.parent} does not exist.")
 
 
-def draw(results: Mapping[str, Sequence[Result]], subtitle: str, path: Path) -> None:
-    """Write a chart of each operator's results."""
-    panels = [(name, result) for name, group in results.items() for result in group]
-    columns = min(COLUMNS, len(panels))
-    rows = -(-len(panels) // columns)
+def draw(results: Sequence[Result], subtitle: str, path: Path) -> None:
+    """Write the chart. It is about as wide as it is tall, however many panels it has."""
+    columns = min(len(results), max(FEWEST_COLUMNS, round(math.sqrt(len(results) / 2))))
+    rows = -(-len(results) // columns)
     size = (max(columns, 1.6) * PANEL_INCHES[0], rows * PANEL_INCHES[1] + 0.6)
     figure = _figure_type()(figsize=size, layout="constrained")
-    figure.suptitle(f"{', '.join(results)}: median time of a call (shorter is better)\n{subtitle}")
-    for index, (name, result) in enumerate(panels, 1):
-        prefix = f"{name} " if len(results) > 1 else ""
-        _panel(figure.add_subplot(rows, columns, index), prefix, result)
+    figure.suptitle(f"Median time of a call (shorter is better)\n{subtitle}")
+    bars = max(len(result.seconds) for result in results)
+    for index, result in enumerate(results, 1):
+        _panel(figure.add_subplot(rows, columns, index), result, bars)
     try:
         figure.savefig(path, dpi=120)
     except OSError as error:
         raise UnavailableError(f"--plot: {path} cannot be written ({error.strerror}).") from None
 
 
-def _panel(axes: Any, prefix: str, result: Result) -> None:
+def _panel(axes: Any, result: Result, most_bars: int) -> None:
     names, times = list(result.seconds), list(result.seconds.values())
     colours = {OURS.name: _OURS, result.fastest_peer: _FASTEST, COPY.name: _COPY}
     bars = axes.barh(names, times, color=[colours.get(name, _PEER) for name in names])
@@ -53,14 +55,14 @@ def _panel(axes: Any, prefix: str, result: Result) -> None:
         for name, seconds in result.seconds.items()
     ]
     axes.bar_label(bars, labels, padding=3, fontsize=9)
-    axes.invert_yaxis()
-    axes.set(xlim=(0, 1.25 * max(times)), xticks=[])
+    axes.set(xlim=(0, 1.25 * max(times)), xticks=[], ylim=(most_bars - 0.5, -0.5))
     axes.tick_params(length=0, labelsize=9)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     verdict = (
         f"\n{result.speedup:.2f}x the speed of {result.fastest_peer}" if result.speedup else ""
     )
-    axes.set_title(prefix + describe(result.workload) + verdict, fontsize=10, loc="left")
+    title = f"{result.operator}\n{textwrap.fill(describe(result.workload), TITLE_WIDTH)}{verdict}"
+    axes.set_title(title, fontsize=10, loc="left")
 
 
 def _figure_type() -> Any:

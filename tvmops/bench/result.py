@@ -5,33 +5,44 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tvmops.bench.agreement import TOLERANCE
-from tvmops.bench.contenders import COPY, OURS
+from tvmops.bench.contenders import BUILT_IN, COPY, OURS
 from tvmops.bench.serve import Absent
-from tvmops.compiler.declaration import Workload
+from tvmops.compiler.workload import Workload
 
 
 @dataclass(frozen=True)
 class Goal:
-    """One of a workload's targets. `found` is None if the contender that it names did not run."""
+    """One of a workload's targets. `found` is None if the contender that it names did not run.
+
+    It is a speed to reach, or with `at_most`, a time to stay within.
+    """
 
     name: str
     wanted: float
     found: float | None
+    at_most: bool = False
 
     @property
     def met(self) -> bool | None:
-        return None if self.found is None else self.found >= self.wanted
+        if self.found is None:
+            return None
+        return self.found <= self.wanted if self.at_most else self.found >= self.wanted
 
 
 @dataclass(frozen=True)
 class Result:
-    """Each mapping is by contender's name. `differences` has the peers that ran."""
+    """Each mapping is by contender's name. `differences` has the peers that ran.
 
+    `extra_memory` is our peak beyond the inputs and results, as a share of the input's size.
+    """
+
+    operator: str
     workload: Workload
     seconds: dict[str, float]
     differences: dict[str, float]
     absent: dict[str, Absent]
     row_on_chip: bool = False
+    extra_memory: float | None = None
 
     @property
     def disagreeing(self) -> list[str]:
@@ -45,10 +56,14 @@ class Result:
 
     @property
     def fastest_peer(self) -> str | None:
-        return min(self.differences, key=self.seconds.__getitem__, default=None)
+        peers = (name for name in self.differences if name != BUILT_IN.name)
+        return min(peers, key=self.seconds.__getitem__, default=None)
 
     def speedup_over(self, name: str | None) -> float | None:
         return self.seconds[name] / self.seconds[OURS.name] if name in self.seconds else None
+
+    def time_over(self, name: str) -> float | None:
+        return self.seconds[OURS.name] / self.seconds[name] if name in self.seconds else None
 
     @property
     def speedup(self) -> float | None:
@@ -56,8 +71,7 @@ class Result:
 
     @property
     def over_copy(self) -> float | None:
-        copy = self.seconds.get(COPY.name)
-        return self.seconds[OURS.name] / copy if copy else None
+        return self.time_over(COPY.name)
 
     @property
     def goals(self) -> list[Goal]:
@@ -65,6 +79,8 @@ class Result:
         goals = [Goal(f"{work.target:g}x", work.target, self.speedup)] if work.target else []
         for peer, wanted in work.peer_targets.items():
             goals.append(Goal(f"{wanted:g}x {peer}", wanted, self.speedup_over(peer)))
+        for other, limit in work.time_limits.items():
+            goals.append(Goal(f"<={limit:g}x {other}", limit, self.time_over(other), at_most=True))
         if work.copy_targets:
             share = work.copy_targets[0 if self.row_on_chip else 1]
             goals.append(Goal(f"{share:.0%} of copy", share, self.speedup_over(COPY.name)))
@@ -77,11 +93,14 @@ class Result:
         return False if False in verdicts else True if verdicts == {True} else None
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self.workload) | {
+        return {
+            "operator": self.operator,
+            **asdict(self.workload),
             "seconds": self.seconds,
             "fastest_peer": self.fastest_peer,
             "speedup": self.speedup,
             "over_copy": self.over_copy,
+            "extra_memory": self.extra_memory,
             "goals": [asdict(goal) | {"met": goal.met} for goal in self.goals],
             "met": self.met,
             "differences": {

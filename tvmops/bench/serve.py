@@ -13,8 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvmops.bench.contenders import COPY, OURS, Contender
+from tvmops.bench.memory import extra_share
 from tvmops.bench.task import Call, Task
 from tvmops.errors import Error, UnsupportedError
+
+MEMORY = "memory"
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Absent:
 
 
 def serve() -> None:
-    """Answer a `Task` with its results, and a number of seconds with a time, until input ends."""
+    """Answer a `Task` with its results, seconds with a time, and `MEMORY` with a share."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly if the coordinator is gone.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not get among the answers.
@@ -38,6 +41,9 @@ def serve() -> None:
         if isinstance(request, Task):
             call = None  # The last workload's arrays go before the next one's come.
             call, answer = _prepare(contender, request)
+        elif request == MEMORY:
+            assert call
+            answer = extra_share(call)
         else:
             assert call
             answer = call.timer(request) if call.timer else _median_seconds(call, request)

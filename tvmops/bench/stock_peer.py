@@ -1,4 +1,4 @@
-"""The operator's own declaration with no schedule: what `tvm.compile` alone makes of it.
+"""A loss's own declaration with no schedule: what `tvm.compile` alone makes of it.
 
 That is one thread, with every stage in memory.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.bench.task import Call, Task
+from tvmops.bench.task import Call, Task, parts_of
 from tvmops.compiler.toolchain import import_tvm
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.dtypes import INDEX, compute_type
@@ -43,19 +43,21 @@ def prepare(task: Task) -> Call:
         tuple(
             o.name for o in signature.options if o.default is None and options[o.name] is not None
         ),
-        (next(iter(inputs)),) if work.gradient else (),
+        task.wrt,
     )
-    traced = trace(signature, task.operator._parts, variant)
+    traced = trace(signature, parts_of(task.operator), variant)
     row = tvm.te.reduce_axis((0, traced.result.shape[0]))
     total = tvm.te.compute((), lambda: tvm.te.sum(traced.result[row], row))
     tensors = {RESULT: traced.result, TOTAL: total}
     tensors |= {gradient_slot(name): tensor for name, tensor in traced.gradients.items()}
 
     rows = math.prod(work.shape[:-1])
-    arrays = inputs | {UPSTREAM: np.ones(rows, real)}
+    reduced = options["reduction"] != "none"
+    upstream = np.ones(rows, real) if reduced else task.upstream(np.empty(work.shape[:-1]))
+    arrays = inputs | {UPSTREAM: upstream}
     scalars = options | {"reduction": REDUCTIONS.index(options["reduction"])}
-    shapes = {RESULT: work.shape[:-1]} if options["reduction"] == "none" else {TOTAL: ()}
-    shapes |= {gradient_slot(name): work.shape for name in variant.gradients}
+    shapes: dict[str, tuple[int, ...]] = {TOTAL: ()} if reduced else {RESULT: work.shape[:-1]}
+    shapes |= {gradient_slot(name): inputs[name].shape for name in variant.gradients}
 
     def flat(shape: tuple[int, ...], tensor: Any) -> tuple[int, ...]:
         """The declaration sees all the row axes as one."""

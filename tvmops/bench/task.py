@@ -2,71 +2,125 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tvmops.bench.gradients import wanted_gradients
 from tvmops.check.samples import make_inputs
-from tvmops.compiler.declaration import Declared, Workload
-from tvmops.errors import UnsupportedError
+from tvmops.compiler.workload import Workload
 from tvmops.runtime.bundle import load
-from tvmops.runtime.dtypes import item_size
+from tvmops.runtime.dtypes import item_size, numpy_type
+from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import check_options
 
-SEED = 0
+INPUT_SEED, UPSTREAM_SEED = 0, 1
+
+Arrays = dict[str, Any]
+Run = Callable[[], tuple[Any, ...]]
+UpstreamFor = Callable[[Any], Any]  # From a result to its upstream, in the same library.
+
+
+def parts_of(operator: Operator[...]) -> dict[str, Any]:
+    """Return what is attached to a declaration. An operator known only by its bundle has none."""
+    return getattr(operator, "_parts", {})
 
 
 @dataclass(frozen=True)
 class Task:
-    """One workload of one operator. It is sent to each contender's process."""
+    """One workload of one operator. It is sent to each contender's process.
 
-    operator: Declared[...]
+    `operator` is the declaration if there is one, and else the bundle's operator.
+    """
+
+    operator: Operator[...]
     workload: Workload
     threads: int
     bundle: Path | None = None
     shared_limit: int = 0  # The bytes of shared memory that a block of the GPU may have.
 
+    @cached_property
+    def wrt(self) -> tuple[str, ...]:
+        return wanted_gradients(self.operator, self.workload)
+
+    @property
+    def leader(self) -> str:
+        """The first float input, which the copy reads and memory is measured against."""
+        return self.operator._signature.leader.name
+
+    @property
+    def axis(self) -> int:
+        return self.options()["axis"] if self.operator._signature.has_axis else -1
+
     @property
     def row_on_chip(self) -> bool:
-        classes = self.workload.shape[self.options().get("axis", -1)]
-        return classes * item_size(self.workload.dtype) <= self.shared_limit
+        return self.workload.shape[self.axis] * item_size(self.workload.dtype) <= self.shared_limit
 
     def options(self) -> dict[str, Any]:
         """Return every option's value, with defaults filled in."""
         return check_options(self.operator._signature, self.workload.options)
 
-    def inputs(self) -> dict[str, Any]:
+    def inputs(self) -> Arrays:
         """Return the arrays by name. Every process gets the same values."""
-        work, rng = self.workload, np.random.default_rng(SEED)
+        work, rng = self.workload, np.random.default_rng(INPUT_SEED)
         return make_inputs(
             self.operator, rng, work.shape, work.dtype, work.extra, self.options(), work.others
         )
 
-    def ours(self, inputs: dict[str, Any]) -> Callable[[], tuple[Any, ...]]:
-        """Return the public call on these inputs, from the bundle if there is one."""
-        operator = self.operator
-        if self.bundle:
-            operator = getattr(load(self.bundle), operator.__name__)
-        arguments = {**inputs, **self.workload.options}
-        if self.workload.gradient:
-            return lambda: operator.value_and_grad(**arguments)
-        return lambda: (operator(**arguments),)
+    def upstream(self, value: Any) -> np.ndarray:
+        """Return the gradient that arrives at a result. Every process gets the same values.
 
-    def form(self, library: str) -> Callable[..., Any]:
-        """Return the operator as it is written in another library."""
-        if library not in self.operator._parts:
-            raise UnsupportedError(f"the operator has no {library} form")
-        return self.operator._parts[library]
+        It is random unless the result is one number: a contender need not read an array of ones.
+        """
+        shape, rng = tuple(value.shape), np.random.default_rng(UPSTREAM_SEED)
+        numbers = rng.standard_normal(shape, np.float32) if shape else 1
+        return np.asarray(numbers, numpy_type(self.workload.dtype))
+
+    def ours(self) -> Operator[...]:
+        """Return the operator to time, from the bundle if there is one."""
+        return getattr(load(self.bundle), self.operator.__name__) if self.bundle else self.operator
+
+    def built_in(self) -> Operator[...]:
+        """Return the built-in operator that computes the same from the same arguments."""
+        return parts_of(self.operator)["built-in"]()
+
+    def public_call(
+        self, operator: Operator[...], inputs: Arrays, upstream_for: UpstreamFor
+    ) -> Run:
+        """Return the call of a tvmops operator as a user writes it, with no needless argument."""
+        arguments = {**inputs, **self.workload.options}
+        if not self.wrt:
+            return lambda: (operator(**arguments),)
+        if (value := operator(**arguments)).ndim:
+            arguments["upstream"] = upstream_for(value)
+        if self.wrt == operator._names[:1]:
+            return lambda: operator.value_and_grad(**arguments)
+
+        def run() -> tuple[Any, ...]:
+            value, gradients = operator.value_and_grad(**arguments, wrt=self.wrt)
+            return value, *gradients
+
+        return run
+
+    def form(self, library: str, module: Any) -> Callable[[Arrays], Any]:
+        """Return the operator as it is written in another library, as a function of the arrays."""
+        form, specs = parts_of(self.operator)[library], self.operator._signature.inputs
+        absent = [s.name for s in specs if s.optional and s.name not in self.workload.extra]
+        fixed = dict.fromkeys(absent) | self.options()
+        return lambda given: form(module, **given, **fixed)
 
 
 @dataclass(frozen=True)
 class Call:
-    """`run` is what is timed. It returns the value, then the first input's gradient if wanted.
+    """`run` is what is timed. It returns the value, and then each gradient that is wanted.
 
     `timer` takes a turn of some seconds and returns a call's time, where the host's clock cannot.
+    `input_bytes` is the first float input's size, if the call's memory is to be measured.
     """
 
-    run: Callable[[], tuple[Any, ...]]
+    run: Run
     to_numpy: Callable[[Any], np.ndarray] = np.asarray
     timer: Callable[[float], float] | None = None
+    input_bytes: int = 0

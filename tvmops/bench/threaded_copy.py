@@ -1,4 +1,4 @@
-"""The yardstick: reads the first input once and writes a fresh array, as a gradient must."""
+"""The yardstick: reads the first float input once and writes a fresh array of its size."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +10,7 @@ BYTES_PER_THREAD = 2**20  # Less is copied sooner than a thread wakes.
 
 
 def prepare(task: Task) -> Call:
-    source = next(iter(task.inputs().values())).reshape(-1).view(np.uint8)
+    source = task.inputs()[task.leader].reshape(-1).view(np.uint8)
     threads = max(min(task.threads, source.size // BYTES_PER_THREAD), 1)
     step = -(-source.size // threads)
     own, *others = (slice(start, start + step) for start in range(0, source.size, step))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tvmops.bench.task import Call, Task
+from tvmops.bench.task import Arrays, Call, Run, Task, UpstreamFor
 from tvmops.errors import UnsupportedError
 
 
@@ -31,23 +31,23 @@ def compile_afresh(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _prepare(task: Task, transform: Callable[[Any], Any]) -> Call:
     torch.set_num_threads(task.threads)
     tensors = {name: to_tensor(array) for name, array in task.inputs().items()}
-    form, options = task.form("torch"), task.options()
-    function = transform(lambda given: form(torch, **given, **options))
-    return Call(with_autograd(task, function, tensors), to_numpy)
+    function = transform(task.form("torch", torch))
+    run = with_autograd(task, function, tensors, lambda v: to_tensor(task.upstream(v)).to(v.dtype))
+    return Call(run, to_numpy)
 
 
 def with_autograd(
-    task: Task, function: Callable[[Any], Any], tensors: dict[str, Any]
-) -> Callable[[], tuple[Any, ...]]:
+    task: Task, function: Callable[[Any], Any], tensors: Arrays, upstream_for: UpstreamFor
+) -> Run:
     """Return a call of the function on the tensors, with its backward pass if that is wanted."""
-    if not task.workload.gradient:
+    if not task.wrt:
         return lambda: (function(tensors),)
-    first = next(iter(tensors.values())).requires_grad_()
-    upstream = torch.ones_like(function(tensors))
+    varied = [tensors[name].requires_grad_() for name in task.wrt]
+    upstream = upstream_for(function(tensors))
 
     def run() -> tuple[Any, ...]:
         value = function(tensors)
-        return value, *torch.autograd.grad(value, first, upstream)
+        return value, *torch.autograd.grad(value, varied, upstream, materialize_grads=True)
 
     return run
 

@@ -6,68 +6,99 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tvmops.bench.task import Task
+from tvmops.bench.shapes import read_shape
+from tvmops.bench.task import Task, parts_of
 from tvmops.check.on_gpu import OnGpu
-from tvmops.compiler.declaration import Declared, Workload
+from tvmops.compiler.workload import Workload
 from tvmops.errors import InvalidArgumentError, UnavailableError
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.dtypes import item_size
 from tvmops.runtime.operator import Operator
+from tvmops.runtime.options import check_options
 
 # On a GPU only one contender at a time holds more than its input: PyTorch eager needs three
 # temporaries of that size, and Liger's input is kept twice.
 GPU_SPARE_COPIES = 4
 
 
+class NothingToTimeError(InvalidArgumentError):
+    """The command says too little to time this operator, though it may time others."""
+
+
+def own_workloads(declared: Operator[...]) -> list[Workload]:
+    return parts_of(declared).get("workloads", list)()
+
+
+def required_options(declared: Operator[...]) -> dict[str, Any]:
+    """Return the values that its first workload gives to the options that have no default."""
+    required = {option.name for option in declared._signature.options if option.required}
+    first = own_workloads(declared)[:1]
+    return {name: v for work in first for name, v in work.options.items() if name in required}
+
+
 def choose(
     operator: Operator[...],
-    declared: Declared[...],
-    shapes: Sequence[tuple[int, ...]],
+    declared: Operator[...],
+    shapes: Sequence[str],
     dtypes: Sequence[str],
     extra: Mapping[str, str | None],
     options: Mapping[str, Any],
     gpu: Gpu | None = None,
 ) -> list[Workload]:
-    """Return a workload for each shape and type, or with no shapes, the operator's own.
+    """Return a workload for each `--shape` and type, or with no shapes, the operator's own.
 
     A workload has a target only if it is exactly one of the operator's own.
     """
-    device = "cuda" if gpu else "cpu"
-    own: list[Workload] = [w for w in declared._parts["workloads"]() if w.device == device]
+    device, signature = "cuda" if gpu else "cpu", declared._signature
+    own = [work for work in own_workloads(declared) if work.device == device]
     if shapes:
-        types = dtypes or ["float32"]
-        bases = [Workload(shape, dtype=t, device=device) for shape in shapes for t in types]
+        required = required_options(declared)
+        sizes = [read_shape(signature, text, options.get("axis", -1)) for text in shapes]
+        bases = [
+            Workload(shape, dtype=dtype, options=required, others=others, device=device)
+            for shape, others in sizes
+            for dtype in dtypes or ["float32"]
+        ]
     else:
         bases = [work for work in own if not dtypes or work.dtype in dtypes]
     chosen = []
     for base in bases:
         work = replace(base, extra={**base.extra, **extra}, options={**base.options, **options})
-        work = _without_targets(work)
-        work = next((w for w in own if _without_targets(w) == work), work)
+        _check_options(declared, work)
+        work = work.without_targets()
+        work = next((w for w in own if w.without_targets() == work), work)
         if work not in chosen and (shapes or _has_kernel(operator, declared, work, gpu)):
             chosen.append(work)
     if not chosen:
         lack = "a kernel in the bundle" if bases else f"the type {' or '.join(dtypes)}"
-        raise InvalidArgumentError(
-            f"{declared.__name__}: none of its workloads has {lack}. Name the work with --shape, "
-            "as in --shape 512x50257."
+        problem = f"none of its workloads has {lack}" if own else "it has no workloads of its own"
+        raise NothingToTimeError(
+            f"{declared.__name__}: {problem}. Give the shape of {signature.inputs[0].name} with "
+            "--shape, as in --shape 512x4096."
         )
     return chosen
 
 
-def _without_targets(work: Workload) -> Workload:
-    return replace(work, target=None, peer_targets={}, copy_targets=None)
+def _check_options(declared: Operator[...], work: Workload) -> None:
+    for option in declared._signature.options:
+        if option.required and option.name not in work.options:
+            raise NothingToTimeError(
+                f"{declared.__name__}: {option.name} has no default. Give it as "
+                f"--set {option.name}=VALUE."
+            )
+    check_options(declared._signature, work.options)
 
 
 def _has_kernel(
-    operator: Operator[...], declared: Declared[...], work: Workload, gpu: Gpu | None
+    operator: Operator[...], declared: Operator[...], work: Workload, gpu: Gpu | None
 ) -> bool:
     if operator is declared:
         return True
     operator = OnGpu(operator, gpu) if gpu else operator
-    inputs = Task(declared, replace(work, shape=(1,) * len(work.shape)), threads=1).inputs()
+    others = {name: (1,) * len(shape) for name, shape in work.others.items()}
+    task = Task(declared, replace(work, shape=(1,) * len(work.shape), others=others), threads=1)
     try:
-        (operator.value_and_grad if work.gradient else operator)(**inputs, **work.options)
+        task.public_call(operator, task.inputs(), lambda value: None)()
     except UnavailableError:
         return False
     return True
@@ -78,7 +109,7 @@ def check_size(work: Workload, processes: int, gpu_bytes: int | None = None) -> 
     copies = processes + GPU_SPARE_COPIES if gpu_bytes else 2 * processes
     needed = copies * math.prod(work.shape) * item_size(work.dtype)
     memory = gpu_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if not needed:
+    if not needed or any(0 in shape for shape in work.others.values()):
         raise InvalidArgumentError(f"--shape: {describe(work)} has no elements to time.")
     if needed > memory:
         raise InvalidArgumentError(
@@ -90,8 +121,13 @@ def check_size(work: Workload, processes: int, gpu_bytes: int | None = None) -> 
 
 def describe(work: Workload) -> str:
     """Name a workload by its shape and by what is not the default."""
-    words = ["x".join(map(str, work.shape))]
+    words = [_sizes(work.shape), *(f"{name}={_sizes(s)}" for name, s in work.others.items())]
     words += [work.dtype] if work.dtype != "float32" else []
     words += [f"{name}:{dtype}" if dtype else name for name, dtype in work.extra.items()]
     words += [f"{name}={value}" for name, value in work.options.items()]
-    return " ".join(words if work.gradient else [*words, "no gradient"])
+    words += [f"wrt={','.join(work.wrt)}"] if len(work.wrt) > 1 else []
+    return " ".join(words if work.gradient else [*words, "forward"])
+
+
+def _sizes(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "()"

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.declaration import Declared, UserOperator
+from tvmops.compiler.declaration import UserOperator
 from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.bundle import BundledOperator
 from tvmops.runtime.dtypes import FLOATS, INDEX, numpy_type
+from tvmops.runtime.operator import Operator
 from tvmops.runtime.place import Shape
 from tvmops.runtime.shapes import match_axes
 from tvmops.runtime.signature import Input
@@ -18,7 +20,7 @@ OTHER_SIZE = 7  # Of an axis that the first input lacks, unless it is given.
 
 
 def make_inputs(
-    operator: Declared[...],
+    operator: Operator[...],
     rng: np.random.Generator,
     shape: Shape,
     dtype: str,
@@ -87,13 +89,14 @@ def _typed(array: Any, dtype: str) -> np.ndarray:
 
 
 def _own_samples(
-    operator: Declared[...], rng: np.random.Generator, sizes: dict[str, int], dtype: str
+    operator: Operator[...], rng: np.random.Generator, sizes: dict[str, int], dtype: str
 ) -> Mapping[str, Any]:
     """Return the declaration's samples, by name. It may give them in order, or only some."""
-    if "samples" not in operator._parts:
+    parts = getattr(operator, "_parts", {})  # A bundle holds none.
+    if "samples" not in parts:
         return {}
     named = {name: size for name, size in sizes.items() if not name.isdigit()}
-    samples = operator._parts["samples"](rng, named, numpy_type(dtype))
+    samples = parts["samples"](rng, named, numpy_type(dtype))
     if not isinstance(samples, Mapping):
         arrays = samples if isinstance(samples, tuple | list) else (samples,)
         samples = dict(zip(operator._names, arrays, strict=False))
@@ -101,18 +104,20 @@ def _own_samples(
 
 
 def _index_count(
-    operator: Declared[...],
+    operator: Operator[...],
     spec: Input,
     sizes: Mapping[str, int],
     extra: Mapping[str, str | None],
     options: Mapping[str, Any],
 ) -> int:
     """Return how many values an integer input may take: those of the axis that it indexes."""
-    if not isinstance(operator, UserOperator):
+    if isinstance(operator, BundledOperator):
+        outlines = [variant.outline for variant in operator._variants.values()]
+    elif isinstance(operator, UserOperator):
+        variant = plain_variant(operator._signature, "float32", extra, options)
+        outlines = [operator._program(variant).outline]
+    else:
         return sizes[spec.axes[-1]]
-    outline = operator._program(
-        plain_variant(operator._signature, "float32", extra, options)
-    ).outline
-    bounds = [bound for bound in (outline.bounds if outline else ()) if bound.source == spec.name]
+    bounds = [b for outline in outlines if outline for b in outline.bounds if b.source == spec.name]
     # An integer that indexes nothing may be a mask, a length or a class to compare with.
     return min((sizes[bound.axis.lstrip("*")] for bound in bounds), default=3)

@@ -1,19 +1,22 @@
 """`tvmops bench`."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tvmops.bench import contenders, measure, workloads
-from tvmops.bench.agreement import TOLERANCE
+from tvmops.bench import contenders, measure, report, workloads
 from tvmops.bench.card import find_card
 from tvmops.bench.plot import check_plot, draw
-from tvmops.bench.result import Result, duration
+from tvmops.bench.request import Request, share_out
 from tvmops.bench.task import Task
 from tvmops.cli import selection
 from tvmops.cli.output import print_json, print_table, progress
+from tvmops.compiler.workload import Workload
+from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.threads import get_num_threads
 
@@ -22,22 +25,13 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="512x50257",
-        help="The first input's shape. May be repeated. The default is the operator's workloads.",
+        help="The first input's shape, or sizes by axis name, as in rows=512,cols=4096. May be "
+        "repeated. The default is the operator's workloads.",
     ),
 ]
 PlotFile = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
 ]
-
-LEGENDS = {
-    "cpu": """\
-Times are medians of whole calls, with their allocation. THP: THP_MEM_ALLOC_ENABLE=1.
-speed-up: the fastest peer's time over ours. vs copy: ours over a threaded copy of the input.""",
-    "cuda": """\
-Times are medians of whole calls, between CUDA events, with inputs that are not in the L2 cache.
-speed-up: the fastest peer's time over ours. vs copy: ours over a device copy of the input.""",
-}
-_VERDICTS = {True: " met", False: " missed", None: ""}
 
 
 def bench(
@@ -56,90 +50,66 @@ def bench(
     if plot:
         check_plot(plot)
     threads, level = get_num_threads(), runnable_levels()[0]
-    operators = selection.operators(names, bundle)
+    operators = [(op, declared or op) for op, declared in selection.operators(names, bundle)]
     gpu, gpu_bytes = find_card(operators[0][0].__name__) if device == "cuda" else (None, None)
+    signatures = [operator._signature for operator, _ in operators]
+    requests = share_out(signatures, shapes or (), sets or (), withs or ())
     tasks = [
         Task(declared, work, threads, bundle, gpu.shared_limit if gpu else 0)
-        for operator, declared in operators
-        for work in workloads.choose(
-            operator,
-            declared,
-            [selection.shape(declared, text) for text in shapes or ()],
-            selection.dtypes(dtypes),
-            selection.extra_inputs(declared, withs),
-            selection.settings(declared, sets),
-            gpu,
-        )
+        for declared, work in _work(operators, requests, selection.dtypes(dtypes), gpu)
     ]
-    lineup = contenders.lineup(device, bundled=bundle is not None)
-    columns = [contender.name for contender in lineup]
     for task in tasks:
-        workloads.check_size(task.workload, len(columns), gpu_bytes)
+        workloads.check_size(task.workload, len(contenders.lineup(task)), gpu_bytes)
 
-    results: dict[str, list[Result]] = {}
+    lineup = contenders.lineup(*tasks)
     with (
         measure.started(lineup, threads) as workers,
         progress("Timing rounds", len(tasks) * measure.ROUNDS) as advance,
     ):
-        for task in tasks:
-            result = measure.measure(workers, task, advance)
-            results.setdefault(task.operator.__name__, []).append(result)
+        results = [measure.measure(workers, task, advance) for task in tasks]
 
     machine = gpu.name if gpu else f"{level}, {threads} thread{'s' if threads > 1 else ''}"
     if as_json:
-        rows = [{"operator": name} | r.as_json() for name, group in results.items() for r in group]
+        rows = [result.as_json() for result in results]
         print_json(
             {"processor": level, "threads": threads, "gpu": gpu and gpu.name, "results": rows}
         )
     else:
-        for name, group in results.items():
-            print(f"{name} on {machine}\n")
-            _print_tables(group, columns)
-            _print_notes(group)
-        print(LEGENDS[device])
+        print(f"Timed on {machine}\n")
+        for table in (report.summary(results), report.times(results, [c.name for c in lineup])):
+            print_table(*table)
+            print()
+        print(*report.notes(results), sep="\n")
     if plot:
         draw(results, machine, plot)
-    if not all(result.sound for group in results.values() for result in group):
+    if not all(result.sound for result in results):
         raise typer.Exit(1)
 
 
-def _print_tables(results: Sequence[Result], names: Sequence[str]) -> None:
-    summaries, times = [], []
-    for number, result in enumerate(results, 1):
-        work = result.workload
-        summaries.append(
-            [
-                str(number),
-                workloads.describe(work),
-                result.fastest_peer or "-",
-                *(
-                    f"{ratio:.2f}x" if ratio else "-"
-                    for ratio in (result.speedup, result.over_copy)
-                ),
-                "\n".join(goal.name + _VERDICTS[goal.met] for goal in result.goals) or "-",
+def _work(
+    operators: Sequence[tuple[Operator[...], Any]],
+    requests: Sequence[Request],
+    dtypes: Sequence[str],
+    gpu: Gpu | None,
+) -> list[tuple[Operator[...], Workload]]:
+    """Return what to time. An operator with nothing is named and left out, unless all are so."""
+    work, reasons = [], []
+    for (operator, declared), request in zip(operators, requests, strict=True):
+        if not request.shapes and any(other.shapes for other in requests):
+            reasons.append(f"{operator.__name__}: no --shape fits it.")
+            continue
+        extra = selection.extra_inputs(declared, request.withs)
+        try:
+            work += [
+                (declared, chosen)
+                for chosen in workloads.choose(
+                    operator, declared, request.shapes, dtypes, extra, request.options, gpu
+                )
             ]
-        )
-        cells = {name: duration(seconds) for name, seconds in result.seconds.items()}
-        times.append([str(number), *(cells.get(name, "-") for name in names)])
-    print_table(["#", "work", "fastest peer", "speed-up", "vs copy", "target"], summaries)
-    print()
-    print_table(["#", *(name.replace(" ", "\n") for name in names)], times)
-    print()
-
-
-def _print_notes(results: Sequence[Result]) -> None:
-    """Say who was absent and who disagreed, once for all the workloads where it was so."""
-    notes: dict[str, list[str]] = {}
-    for number, result in enumerate(results, 1):
-        texts = [f"{name}: {why.reason}" for name, why in result.absent.items()]
-        texts += [
-            f"{name} DISAGREES: its results differ from ours by {result.differences[name]:.2g}, "
-            f"and {TOLERANCE[result.workload.dtype]:g} is allowed"
-            for name in result.disagreeing
-        ]
-        for text in texts:
-            notes.setdefault(text, []).append(f"#{number}")
-    for text, numbers in notes.items():
-        print(f"{text}." if len(numbers) == len(results) else f"{text} ({', '.join(numbers)}).")
-    if any(r.differences for r in results) and not any(r.disagreeing for r in results):
-        print("The results of every peer that ran agree with ours.")
+        except workloads.NothingToTimeError as error:
+            reasons.append(str(error))
+    if not work:
+        raise workloads.NothingToTimeError("\n".join(reasons))
+    for reason in reasons:
+        print(f"Left out {reason}", file=sys.stderr)
+    return work

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 from tvmops.compiler import cache
@@ -20,28 +20,6 @@ from tvmops.runtime.variant import Variant
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A call that the benchmark times, and the speed that it should show.
-
-    `extra` maps an input to its type, or to None for the default, as `--with` does.
-    `target` is a speed-up over the fastest peer, and `peer_targets` are speed-ups over named ones.
-    `copy_targets` are shares of a copy's bandwidth: where a row fits in a GPU's shared memory, and
-    where it does not. `others` gives the sizes that `shape` does not, as for `make_inputs`.
-    """
-
-    shape: tuple[int, ...]
-    target: float | None = None
-    dtype: str = "float32"
-    extra: Mapping[str, str | None] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
-    gradient: bool = True
-    device: str = "cpu"
-    peer_targets: Mapping[str, float] = field(default_factory=dict)
-    copy_targets: tuple[float, float] | None = None
-    others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 class Declared(Operator[P]):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
+from tvmops.compiler.workload import Workload, bound_by_memory, on_cuda
 
 
 @declare(x="", low={"at_most": "high"})
@@ -36,4 +37,11 @@ def _torch(torch: Any, x: Any, *, low: float, high: float) -> Any:
 
 @clip.peer("jax")
 def _jax(jax: Any, x: Any, *, low: float, high: float) -> Any:
-    return jax.numpy.clip(x, low, high)
+    # Its own clip halves the gradient of an element that lies on a bound.
+    return jax.numpy.where(x < low, low, jax.numpy.where(x > high, high, x))
+
+
+@part(clip, "workloads")
+def _workloads() -> list[Workload]:
+    options = {"low": -0.5, "high": 1.0}
+    return bound_by_memory((4096, 4096), options=options) + on_cuda((16384, 16384), options=options)

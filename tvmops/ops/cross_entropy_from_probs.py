@@ -7,6 +7,7 @@ import numpy as np
 
 from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
+from tvmops.compiler.workload import Workload, on_cuda
 from tvmops.ops._losses import LOSS, batch, is_hard, times
 from tvmops.ops._rows import Tensor, row_sum
 
@@ -94,3 +95,44 @@ def _samples(rng: np.random.Generator, sizes: dict[str, int], dtype: np.dtype) -
 @part(cross_entropy_from_probs, "settings")
 def _settings() -> list[dict[str, Any]]:
     return [{}, {"reduction": "sum"}, {"reduction": "none"}]
+
+
+@part(cross_entropy_from_probs, "workloads")
+def _workloads() -> list[Workload]:
+    soft = {"labels": "float32"}
+    return [
+        Workload((512, 50257)),
+        Workload((512, 50257), extra=soft),
+        *on_cuda((8192, 32000)),
+        Workload((8192, 32000), extra=soft, device="cuda"),
+    ]
+
+
+@cross_entropy_from_probs.peer("torch")
+def _torch(
+    torch: Any, probs: Any, labels: Any, *, ignore_index: int, reduction: str, axis: int
+) -> Any:
+    if labels.is_floating_point():
+        rows = -(labels * probs.clamp_min(FLOOR).log()).sum(axis)
+        return _reduced(rows, rows.numel(), reduction)
+    kept = labels != ignore_index
+    hit = probs.gather(axis, (labels * kept).unsqueeze(axis)).squeeze(axis)
+    return _reduced(-hit.clamp_min(FLOOR).log() * kept, kept.sum(), reduction)
+
+
+@cross_entropy_from_probs.peer("jax")
+def _jax(jax: Any, probs: Any, labels: Any, *, ignore_index: int, reduction: str, axis: int) -> Any:
+    jnp = jax.numpy
+    p = probs.astype(jnp.promote_types(probs.dtype, "float32"))
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        rows = -(labels * jnp.log(jnp.maximum(p, FLOOR))).sum(axis)
+        return _reduced(rows, rows.size, reduction)
+    kept = labels != ignore_index
+    hit = jnp.take_along_axis(p, jnp.expand_dims(labels, axis), axis, mode="clip").squeeze(axis)
+    return _reduced(-jnp.log(jnp.maximum(hit, FLOOR)) * kept, kept.sum(), reduction)
+
+
+def _reduced(rows: Any, count: Any, reduction: str) -> Any:
+    if reduction == "none":
+        return rows
+    return rows.sum() / count if reduction == "mean" else rows.sum()

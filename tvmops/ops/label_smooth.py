@@ -4,6 +4,7 @@ from typing import Any
 
 from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
+from tvmops.compiler.workload import Workload, bound_by_memory, on_cuda
 from tvmops.ops._rows import Tensor
 
 
@@ -41,3 +42,12 @@ def _peer(_: Any, label: Any, prior: Any = None, *, epsilon: float) -> Any:
 @part(label_smooth, "settings")
 def _settings() -> list[dict[str, Any]]:
     return [{}, {"epsilon": 1.0}]
+
+
+@part(label_smooth, "workloads")
+def _workloads() -> list[Workload]:
+    return [
+        *bound_by_memory((4096, 4096)),
+        Workload((4096, 4096), 1.0, extra={"prior": None}),
+        *on_cuda((16384, 16384)),
+    ]

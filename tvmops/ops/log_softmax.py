@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.declaration import declare
+from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
+from tvmops.compiler.workload import Workload, on_cuda
 from tvmops.ops._rows import ALONG_AXIS, Tensor, below_peak, row_sum
 
 
@@ -34,3 +35,8 @@ def _torch(torch: Any, x: Any, *, axis: int) -> Any:
 @log_softmax.peer("jax")
 def _jax(jax: Any, x: Any, *, axis: int) -> Any:
     return jax.nn.log_softmax(x, axis)
+
+
+@part(log_softmax, "workloads")
+def _workloads() -> list[Workload]:
+    return [Workload((512, 50257), 1.5), *on_cuda((8192, 50257))]

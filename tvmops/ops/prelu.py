@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.declaration import declare
+from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
+from tvmops.compiler.workload import Workload, bound_by_memory, on_cuda
 
 
 @declare(x="", alpha="")
@@ -33,3 +34,13 @@ def _torch(torch: Any, x: Any, alpha: Any) -> Any:
 @prelu.peer("jax")
 def _jax(jax: Any, x: Any, alpha: Any) -> Any:
     return jax.numpy.where(x > 0, x, alpha * x)
+
+
+@part(prelu, "workloads")
+def _workloads() -> list[Workload]:
+    for_each_channel = {"alpha": (64, 1, 1)}
+    return [
+        *bound_by_memory((64, 64, 64, 64), others=for_each_channel),
+        *bound_by_memory((4096, 4096), others={"alpha": ()}),
+        *on_cuda((256, 64, 128, 128), others=for_each_channel),
+    ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tvmops.compiler.declaration import declare, part
+from tvmops.compiler.workload import Workload, bound_by_memory, on_cuda
 
 
 @declare(x="")
@@ -29,3 +30,9 @@ def _torch(torch: Any, x: Any, *, factor: float, bias: float) -> Any:
 @scale.peer("jax")
 def _jax(jax: Any, x: Any, *, factor: float, bias: float) -> Any:
     return factor * x + bias
+
+
+@part(scale, "workloads")
+def _workloads() -> list[Workload]:
+    options = {"factor": 3.0}
+    return bound_by_memory((4096, 4096), options=options) + on_cuda((16384, 16384), options=options)

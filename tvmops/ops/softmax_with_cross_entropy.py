@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.declaration import Workload, declare, part
+from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.graph import GAP
 from tvmops.compiler.toolchain import te, tirx
+from tvmops.compiler.workload import Workload
 from tvmops.errors import UnsupportedError
 from tvmops.ops._losses import LARGEST, LOSS, batch, is_hard, times, total
 from tvmops.ops._rows import Tensor, row_sum
@@ -271,7 +272,7 @@ def _workloads() -> list[Workload]:
 
 @softmax_with_cross_entropy.peer("torch")
 def _torch(torch: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> Any:
-    if "prior" in p:
+    if p["prior"] is not None:
         raise UnsupportedError("its cross_entropy takes no prior")
     soft, axis, cap = labels.is_floating_point(), p["axis"] % logits.ndim, p["softcap"]
     rows = logits.shape[:axis] + logits.shape[axis + 1 :]
@@ -312,7 +313,7 @@ def _jax(jax: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -> An
         mass = counts if weight is None else counts * w.ravel()[labels]
         loss = mass * (lse - jnp.take_along_axis(z, labels, axis, mode="clip"))
     if smoothing:
-        prior = p["prior"].reshape(along_classes) if "prior" in p else 1 / z.shape[axis]
+        prior = 1 / z.shape[axis] if p["prior"] is None else p["prior"].reshape(along_classes)
         spread = (w * prior * (lse - z)).sum(axis, keepdims=True)
         loss = (1 - smoothing) * loss + smoothing * counts * spread
     mean = p["reduction"] == "mean"
@@ -332,7 +333,7 @@ def _liger(liger: Any, logits: Any, labels: Any, weight: Any = None, **p: Any) -
 @part(softmax_with_cross_entropy, "quack")
 def _quack(quack: Any, logits: Any, labels: Any, **p: Any) -> Any:
     _check_plain(logits, labels, p)
-    if "weight" in p or p["label_smoothing"] or p["z_loss"] or p["softcap"]:
+    if p["weight"] is not None or p["label_smoothing"] or p["z_loss"] or p["softcap"]:
         raise UnsupportedError("it is timed without weight, smoothing, z_loss or softcap")
     return quack.cross_entropy(
         logits, labels, ignore_index=p["ignore_index"], reduction=p["reduction"]
@@ -340,7 +341,8 @@ def _quack(quack: Any, logits: Any, labels: Any, **p: Any) -> Any:
 
 
 def _check_plain(logits: Any, labels: Any, p: dict[str, Any]) -> None:
-    if logits.ndim != 2 or p["axis"] % 2 != 1 or labels.is_floating_point() or "prior" in p:
+    by_row = logits.ndim == 2 and p["axis"] % 2 == 1
+    if not by_row or labels.is_floating_point() or p["prior"] is not None:
         raise UnsupportedError("it takes rows by classes, with hard labels and no prior")
     if logits.element_size() > 4:
         raise UnsupportedError("it computes in float32")
