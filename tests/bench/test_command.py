@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer
@@ -14,6 +15,7 @@ from tvmops.bench.contenders import Contender
 from tvmops.bench.result import Result, duration
 from tvmops.bench.task import Task
 from tvmops.cli.bench import bench
+from tvmops.cli.build import build
 from tvmops.compiler.workload import Workload
 from tvmops.ops import BUILT_IN
 
@@ -173,3 +175,15 @@ def test_flags_go_to_the_operators_that_they_fit(monkeypatch, capsys):
             bench(names, **{flag: [text]})
     with pytest.raises(tvmops.InvalidArgumentError, match="epsilon"):
         bench(names, sets=["epsilon=2"])
+
+
+def test_a_bundles_operator_is_timed_without_its_source_or_tvm(monkeypatch, tmp_path):
+    source, folder = Path(__file__).parents[2] / "examples/focal_loss.py", tmp_path / "bundle"
+    build(names=[f"{source}:focal_loss"], output=folder, targets=["native"], dtypes=["float32"])
+    (tmp_path / "tvm.py").write_text("open(__file__ + '.imported', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)  # The workers get this path.
+    task = Task(tvmops.load(folder).focal_loss, Workload((60, 2)), 1, folder)
+    with measure.started(contenders.lineup(task), 1) as workers:
+        result = measure.measure(workers, task, lambda: None)
+    assert (list(result.seconds), result.workload.wrt) == (["tvmops", "copy"], ("logits",))
+    assert not (tmp_path / "tvm.py.imported").exists()

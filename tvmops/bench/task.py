@@ -56,7 +56,8 @@ class Task:
 
     @property
     def row_on_chip(self) -> bool:
-        return self.workload.shape[self.axis] * item_size(self.workload.dtype) <= self.shared_limit
+        classes = (self.workload.shape or (1,))[self.axis]
+        return classes * item_size(self.workload.dtype) <= self.shared_limit
 
     def options(self) -> dict[str, Any]:
         """Return every option's value, with defaults filled in."""
