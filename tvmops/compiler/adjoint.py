@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tvmops.compiler.axes import either, in_memory_order, split_test
-from tvmops.compiler.graph import TRUE, Node, cast, const, reduce, select
+from tvmops.compiler.graph import TRUE, Node, cast, const, reduce, select, substitute
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Adjoint:
     def value(self, dtype: str) -> Node:
         return select(self.live, product(self.factors, dtype), 0)
 
+    def live_along(self, axes: Iterable[Node]) -> Node:
+        """Return the test at a point of more axes, which therefore are not empty."""
+        return substitute(self.live, {along.extent > 0: TRUE for along in axes})
+
     def summed(self, axes: Iterable[Node], dtype: str) -> "Adjoint":
         """Add up along axes. What an axis does not vary stays outside its sum."""
         result = self
@@ -31,8 +35,8 @@ class Adjoint:
             live, inner = split_test(result.live, along)
             varying = [factor for factor in result.factors if along in factor.axes]
             total = reduce("sum", Adjoint(inner, tuple(varying)).value(dtype), along)
-            if inner is not TRUE:  # Perhaps no term was live.
-                live &= ~total.equals(0)
+            # Perhaps there was no term, or none was live.
+            live &= along.extent > 0 if inner is TRUE else ~total.equals(0)
             result = Adjoint(live, (total, *(f for f in result.factors if f not in varying)))
         return result
 

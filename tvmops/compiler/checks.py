@@ -61,17 +61,12 @@ def of_indices(
     """Check each index that no loop keeps in range, where its branch is taken."""
     found: dict[tuple[Bound, Node], list[Node]] = {}
     for node, used in _doubtful_loads(stores):
-        for index, size, axis in zip(
-            node.args, node.data.shape, names.get(node.data, ()), strict=False
-        ):
+        for index, size, axis in zip(node.args, node.data.shape, names[node.data], strict=True):
             if in_range(index, size) is not TRUE:
                 loads = (n for n in reversed(walk([index])) if n.op == "load")
                 source = next((n for n in loads if n.dtype == INDEX and n.axes <= index.axes), None)
                 name = None if source is None else source.data.name
-                key = (
-                    Bound(node.data.name.lstrip("@"), axis, name, source is index),
-                    _position(source),
-                )
+                key = Bound(node.data.name, axis, name, source is index), _position(source)
                 found.setdefault(key, []).append(used & ~in_range(index, size))
     if len(found) > CHECKS:
         raise UnsupportedError(f"it has more than {CHECKS} different indices that need a check.")

@@ -36,7 +36,8 @@ def gradients(result: Node, upstream: Node, inputs: Sequence[Buffer]) -> list[No
         for operand, axes, (test, *factors) in _slopes(node):
             if operand in active:
                 factors = [f if isinstance(f, Node) else const(f, node.dtype) for f in factors]
-                part = Adjoint(adjoint.live & test, (*adjoint.factors, *factors))
+                live = adjoint.live_along(axes - node.axes)
+                part = Adjoint(live & test, (*adjoint.factors, *factors))
                 arriving[operand].append(part.summed(axes - operand.axes, node.dtype))
 
     dtype = upstream.dtype
@@ -52,7 +53,8 @@ def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
     elif node.is_reduction:
         body = node
         axes: list[Node] = []
-        while body.op == node.op:  # Ties share alike across all the axes of one reduction.
+        # Ties share alike across all the axes of one reduction.
+        while body.op == node.op and body.args[1] not in axes:
             body, along = body.args
             axes.insert(0, along)
         ties = cast(body.equals(node), node.dtype)

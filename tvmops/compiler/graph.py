@@ -317,6 +317,8 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
     match op, args:
         case "select", (condition, a, b) if condition.op == "const" or a is b:
             return b if condition is FALSE else a
+        case "select", (test, a, b) if a.op == "sum" and _is(b, 0):
+            return a if test is (a.args[1].extent > 0) else None
         case "not", (a,) if a.op == "const" and dtype == BOOL:
             return const(not a.data, BOOL)
         case (("and" | "or"), (a, b)) if dtype == BOOL and "const" in (a.op, b.op):

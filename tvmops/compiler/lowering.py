@@ -28,9 +28,8 @@ def program(
             found = checks.of_loss(signature, buffers, variant.compute_type)
         else:
             axes = {buffers[name]: names for name, names in traced.axes.items()}
-            if all(size in sizes for size in buffers[UPSTREAM].shape):
-                axes[buffers[UPSTREAM]] = shape
-            # A derived gradient reads only what the result does.
+            axes[buffers[UPSTREAM]] = ("",) * len(shape)  # Its axes may have no names.
+            # A derived gradient uses no element that the result does not.
             found, bounds = checks.of_indices(stores if traced.gradients else stores[:1], axes)
             outline = Outline(shape, tuple(bounds))
     if not waits:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.plan import Plan
-from tvmops.runtime.signature import Signature
+from tvmops.runtime.signature import UPSTREAM, Signature
 from tvmops.runtime.variant import Bound
 
 FIRST = 1 << 62
@@ -55,6 +55,8 @@ def _probability(name: str, array: Any, axis: int, position: int) -> str:
 
 
 def _index(bound: Bound, plan: Plan, arrays: Mapping[str, np.ndarray], position: int) -> str:
+    if bound.target == UPSTREAM:
+        return "the gradient function reads outside upstream. Guard the read with te.if_then_else"
     size = math.prod(plan.sizes.axes[bound.axis])
     axis = f"{bound.target} has {bound.axis.lstrip('*')} = {size}"
     axis = f"{bound.target} has an axis of size {size}" if bound.axis.isdigit() else axis

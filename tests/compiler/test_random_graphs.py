@@ -1,0 +1,55 @@
+"""Random expression graphs have PyTorch's values and gradients, at sizes that reach each rule."""
+
+import math
+
+import numpy as np
+import pytest
+from random_graphs import Graph
+
+from tvmops.check.emulator import Emulator
+from tvmops.check.on_gpu import OnGpu
+
+# Depth, rows and columns.
+SMALL = [(2, 0, 3), (2, 3, 0), (0, 2, 2), (1, 1, 1), (3, 1, 9), (2, 5, 1), (3, 19, 5), (2, 11, 131)]
+LARGE = [(2, 45, 37), (1, 2, 65541), (1, 8300, 3)]
+MOST_ELEMENTS = 200_000
+TOLERANCE = 1e-10  # Of an array's largest element: a graph's terms may cancel.
+
+
+def assert_close(found, expected, subject):
+    assert np.isfinite(expected).all(), subject
+    atol = TOLERANCE * np.abs(expected).max(initial=1)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=atol, err_msg=subject, strict=True)
+
+
+def compare(graph, operator, shapes, forward=False):
+    rng, steps = np.random.default_rng(graph.seed), graph.steps()
+    for shape in shapes:
+        sizes = dict(zip(("depth", "rows", "cols"), shape, strict=True))
+        elements = math.prod(sizes[name] for name in graph.layout.values())
+        # A gather's gradient compares each index with each position.
+        if elements * (max(shape) // 100 if "gather" in steps else 1) > MOST_ELEMENTS:
+            continue
+        arrays = graph.inputs(rng, **sizes)
+        expected, pullback = graph.in_torch(arrays)
+        subject = f"at {sizes} of {graph.layout}:\n{steps}"
+        if forward:
+            assert_close(operator(*arrays), expected, f"the value alone {subject}")
+        for upstream in (rng.normal(size=expected.shape), None):
+            value, gradients = operator.value_and_grad(*arrays, wrt=graph.floats, upstream=upstream)
+            assert_close(value, expected, f"the value {subject}")
+            wanted = pullback(np.ones_like(expected) if upstream is None else upstream)
+            for name, found, gradient in zip(graph.floats, gradients, wanted, strict=True):
+                assert_close(found, gradient, f"the gradient of {name} {subject}")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_on_the_cpu(seed):
+    graph = Graph(seed)
+    compare(graph, graph.operator, SMALL + LARGE, forward=seed % 4 == 0)
+
+
+@pytest.mark.parametrize("seed", range(24, 30))
+def test_under_cuda_emulation(seed):
+    graph = Graph(seed)
+    compare(graph, OnGpu(graph.operator, Emulator()), SMALL + LARGE)
