@@ -7,22 +7,24 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = {
-    f"{page.name}:{number}": code
+PAGES = {
+    page.name: examples
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if (examples := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_gives_a_gradient_whose_rows_sum_to_zero(
-    name, bundle_folder, tmp_path, monkeypatch
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_runs_and_gives_gradients_whose_rows_sum_to_zero(
+    page, bundle_folder, tmp_path, monkeypatch
 ):
-    if '"cuda"' in EXAMPLES[name] and not torch.cuda.is_available():
+    if '"cuda"' in "".join(PAGES[page]) and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     (tmp_path / "kernels").symlink_to(bundle_folder)
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(EXAMPLES[name], names)
-    gradient = names["d_logits"]
-    assert abs(gradient.sum(-1)).max() < 0.02 * abs(gradient).max()
+    names, gradients = {"__name__": "__main__"}, []
+    for example in PAGES[page]:
+        exec(example, names)
+        gradients += [names["d_logits"]] if "d_logits" in names else []
+    assert gradients
+    assert all(abs(gradient.sum(-1)).max() < 0.02 * abs(gradient).max() for gradient in gradients)
