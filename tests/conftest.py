@@ -28,11 +28,40 @@ def _compile_in_process():
     import_tvm()
 
 
-@pytest.fixture(scope="session")
-def bundle_folder():
-    """A default bundle, built once by the command. Copy it before changing it."""
-    folder = Path(os.environ["TVMOPS_CACHE_DIR"]) / "bundle"
+def built(name, *arguments):
+    """Return a bundle that the command builds once for the whole run."""
+    folder = Path(os.environ["TVMOPS_CACHE_DIR"]) / name
     with filelock.FileLock(folder.with_suffix(".building")):
         if not (folder / "manifest.json").exists():
-            subprocess.run([sys.executable, "-m", "tvmops", "build", "-o", folder], check=True)
+            command = [sys.executable, "-m", "tvmops", "build", "-o", folder, *arguments]
+            subprocess.run(command, check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def bundle_folder():
+    """A default bundle of softmax cross-entropy. Copy it before changing it."""
+    return built("bundle", "softmax_with_cross_entropy")
+
+
+@pytest.fixture(scope="session")
+def library_folder():
+    """A bundle of the other built-in and example operators, in float32, for this processor."""
+    from operators import EVERY
+
+    others = [name for name in EVERY if name != "softmax_with_cross_entropy"]
+    return built("library", *others, "--target", "native", "--dtype", "float32")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Return a function that runs `tvmops`, and gives its status, output and errors."""
+    from tvmops.cli import main
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["tvmops", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

@@ -10,6 +10,7 @@ import tvmops
 
 PACKAGE = Path(tvmops.__file__).parent
 NO_TVM = "import sys; sys.modules['tvm'] = None"
+COMMAND = "from tvmops.cli import main; sys.argv[1:] = {!r}; main()"
 SMALL_CALL = """
     import numpy as np, tvmops
     value = tvmops.softmax_with_cross_entropy(np.zeros((2, 4), np.float32), [0, 3])

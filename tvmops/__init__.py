@@ -1,6 +1,7 @@
 """Fast, checked loss kernels, declared once in TVM tensor expressions."""
 
 from tvmops.check.gradients.run import check_grad
+from tvmops.check.run import check_operator
 from tvmops.compiler.declaration import operator
 from tvmops.compiler.transform import transform
 from tvmops.errors import (
@@ -32,6 +33,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "check_grad",
+    "check_operator",
     "clip",
     "cross_entropy_from_probs",
     "get_num_threads",

@@ -31,6 +31,10 @@ class GradientError(Error, AssertionError):
         self.report = report
 
 
+class MismatchError(Error, AssertionError):
+    """A value that is further from the exact one than the accuracy limits allow."""
+
+
 class CallError(InvalidArgumentError, TypeError):
     """A missing or unknown argument, which Python's own functions report as a TypeError."""
 

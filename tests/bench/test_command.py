@@ -88,7 +88,7 @@ def test_a_plot_that_cannot_be_drawn_is_refused_before_timing(monkeypatch, tmp_p
         bench(plot=tmp_path / "chart.png")
 
 
-def test_no_process_imports_tvm_for_a_bundle(bundle_folder, tmp_path):
+def test_no_process_imports_tvm_for_a_bundle(library_folder, tmp_path):
     (tmp_path / "tvm.py").write_text("open(__file__ + '.imported', 'w').close()")
     program = """
 import pathlib, sys
@@ -97,9 +97,9 @@ from tvmops.bench import contenders
 from tvmops.cli.bench import bench
 assert not {"torch", "jax", "matplotlib"} & sys.modules.keys()
 contenders.PEERS = (contenders.PEERS[0], contenders.STOCK)
-bench(["softmax_with_cross_entropy", "prelu"], bundle=pathlib.Path(sys.argv[2]), shapes=["6x7"])
+bench(["cross_entropy_from_probs", "prelu"], bundle=pathlib.Path(sys.argv[2]), shapes=["6x7"])
 """
-    subprocess.run([sys.executable, "-c", program, tmp_path, bundle_folder], check=True)
+    subprocess.run([sys.executable, "-c", program, tmp_path, library_folder], check=True)
     assert not (tmp_path / "tvm.py.imported").exists()
 
 

@@ -1,32 +1,24 @@
 import json
+import shlex
 import subprocess
 import sys
 
 import pytest
+from operators import EXAMPLES
 
 import tvmops
-from tvmops.check import compare
-from tvmops.cli import main
+from tvmops.check import limits
 from tvmops.runtime.processor import runnable_levels
 
 OP = "softmax_with_cross_entropy"
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["tvmops", *map(str, words)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
-
-
 def test_list(command):
     status, out, _ = command("list", "--json")
     assert status == 0
-    assert {"name": OP, "gradients": ["logits", "labels"]}.items() <= json.loads(out)[0].items()
+    gradients = {entry["name"]: entry["gradients"] for entry in json.loads(out)}
+    assert (gradients[OP], gradients["prelu"]) == (["logits", "labels"], ["x", "alpha"])
+    assert "rms_norm(x, gain, *, eps=1e-06)" in command("list", EXAMPLES["rms_norm"])[1]
     assert f"{OP}(logits, labels, *, weight=None" in command("list")[1]
 
 
@@ -55,6 +47,21 @@ def test_show(command, stage, text):
     assert text in out
 
 
+@pytest.mark.parametrize("name", ["clip", "prelu", EXAMPLES["focal_loss"]], ids=lambda n: n[-10:])
+def test_show_needs_no_value_for_a_number(command, name):
+    status, out, _ = command("show", name)
+    assert status == 0
+    assert "gradient of" in out.splitlines()[0]
+
+
+def test_a_setting_goes_to_the_operators_that_have_it(command, library_folder):
+    words = ["clip", "softmax", "--set", "axis=0", "--set", "low=-inf", "--json"]
+    status, out, _ = command("check", "--bundle", library_folder, *words)
+    clip, softmax = (check["worst"] for check in json.loads(out)["checks"])
+    assert status == 0
+    assert "low=-inf" in clip and "axis" not in clip and "axis=0" in softmax
+
+
 def test_show_words_a_negated_condition(command):
     assert (
         "if not (inner == 1)" in command("show", OP, "--target", "cuda", "--stage", "schedule")[1]
@@ -62,10 +69,11 @@ def test_show_words_a_negated_condition(command):
 
 
 def test_check_covers_every_type(command):
-    status, out, _ = command("check", "--json", "--seed", 3)
+    status, out, _ = command("check", OP, "--json", "--seed", 3)
     checks = json.loads(out)["checks"]
     assert status == 0, [check for check in checks if not check["passed"]]
     assert {check["dtype"] for check in checks} == {"float32", "float64", "float16", "bfloat16"}
+    assert all(bool(check["differences"]) == (check["dtype"] == "float64") for check in checks)
     assert all(check["calls"] and 0 < check["error_over_limit"] <= 1 for check in checks)
 
 
@@ -74,14 +82,18 @@ def test_check_of_a_bundle_needs_no_tvm(bundle_folder):
     words = [sys.executable, "-c", code, "check", "--bundle", bundle_folder]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     assert "10 of 10 checks passed on the CPU" in done.stdout
+    assert "Finite differences are skipped" in done.stdout
+    assert "--dtype bfloat16 --dtype float32 --dtype float64`" in done.stdout
 
 
-def test_a_failed_check_exits_with_1(command, bundle_folder, monkeypatch):
-    monkeypatch.setitem(compare.LOSS_TOLERANCE, "float32", 1e-12)
-    status, out, _ = command("check", "--bundle", bundle_folder)
+def test_a_failed_check_exits_with_1_and_can_be_repeated(command, library_folder, monkeypatch):
+    monkeypatch.setitem(limits.ELEMENT_TOLERANCE, "float32", 1e-12)
+    words = ["scale", "--bundle", library_folder, "--set", "bias=0.3", "--seed", 5]
+    status, out, _ = command("check", *words)
     assert status == 1
     assert "FAILED" in out
     assert "times the limit" in out
+    assert command(*shlex.split(out.split("`")[-2])[1:])[:2] == (1, out)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +107,12 @@ def test_a_failed_check_exits_with_1(command, bundle_folder, monkeypatch):
         (["build", "-o", "unused", "--target", "abacus"], "--target"),
         (["build", "-o", __file__], "cannot be written"),
         (["check", "--device", "abacus"], "--device"),
+        (["check", "transform"], "@tvmops.operator"),
+        (["build", "transform", "-o", "unused"], "@tvmops.operator"),
+        (["check", "--set", "colour=red"], "none of the operators"),
+        (["check", "--set", "epsilon=2"], "label_smooth: epsilon is 2"),
+        (["check", "clip", "--set", "low=9"], "at most high"),
+        (["build", "-o", "unused", "--with", "colour"], "none of the operators"),
         (["build"], "Missing option"),
     ],
 )

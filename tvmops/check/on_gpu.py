@@ -22,6 +22,10 @@ class OnGpu(Operator[...]):
     def value_and_grad(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._through(self._operator.value_and_grad, args, kwargs)
 
+    def vjp(self, /, *args: Any, **kwargs: Any) -> Any:
+        value, pullback = self._through(self._operator.vjp, args, kwargs)
+        return value, lambda *upstream: self._through(pullback, upstream, {})
+
     def _through(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def there(value: Any) -> Any:
             return DeviceArray.upload(self._gpu, value) if isinstance(value, np.ndarray) else value
@@ -30,4 +34,6 @@ class OnGpu(Operator[...]):
 
 
 def _back(result: Any) -> Any:
-    return tuple(map(_back, result)) if isinstance(result, tuple) else result.download()
+    if isinstance(result, tuple):
+        return tuple(map(_back, result))
+    return result if callable(result) else result.download()

@@ -96,7 +96,13 @@ def _own_samples(
     if "samples" not in parts:
         return {}
     named = {name: size for name, size in sizes.items() if not name.isdigit()}
-    samples = parts["samples"](rng, named, numpy_type(dtype))
+    try:
+        samples = parts["samples"](rng, named, numpy_type(dtype))
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"{operator.__name__}: for the sizes {named}, its samples raised "
+            f"{type(error).__name__}: {str(error).rstrip('.')}."
+        ) from error
     if not isinstance(samples, Mapping):
         arrays = samples if isinstance(samples, tuple | list) else (samples,)
         samples = dict(zip(operator._names, arrays, strict=False))

@@ -1,100 +1,158 @@
-"""The calls that `tvmops check` makes: each type and kind of input, at sizes for each rule."""
+"""All the checks of one operator: each group's cases, and finite differences in float64."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from tvmops.check.compare import errors
-from tvmops.check.samples import make_inputs
+from tvmops.check import compare
+from tvmops.check.case import Case, Group
+from tvmops.check.cases import Cases
+from tvmops.check.gradients.run import check_grad
+from tvmops.check.on_gpu import OnGpu
+from tvmops.check.stored import StoredCases
 from tvmops.compiler.declaration import Declared
+from tvmops.errors import Error, GradientError, InvalidArgumentError, MismatchError
+from tvmops.ops import BUILT_IN
+from tvmops.runtime.advice import build_command
 from tvmops.runtime.bundle import BundledOperator
-from tvmops.runtime.dtypes import FLOATS, INDEX
+from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.operator import Operator
+from tvmops.runtime.signature import RESULT
 
-# Shapes with their class axis: empty, around the vector widths, and one for each schedule.
-SHAPES = (
-    ((0, 5), -1),
-    ((1, 1), -1),
-    ((3, 3), -1),
-    ((37, 10), -1),
-    ((5, 17), -1),
-    ((19, 65), -1),
-    ((40, 1003), -1),
-    ((2, 65539), -1),
-    ((3, 7, 35), 1),
-    ((70, 3), 0),
-)
-IGNORED_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Group:
-    """A type for the first input, and the other inputs given, as `--with` names them."""
-
-    dtype: str
-    extra: Mapping[str, str | None]
-
-    def __str__(self) -> str:
-        return " ".join(name + (f":{t}" if t else "") for name, t in self.extra.items()) or "-"
+DIRECTIONS = 4
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The worst error of a group's calls, as a share of the error allowed, and where it was."""
+    """A group's worst error, as a share of the error allowed, where it was, and what failed.
+
+    `differences` counts the directional derivatives that were compared with finite differences.
+    """
 
     calls: int
     worst: float
     where: str
+    differences: int
+    failures: tuple[Error, ...]
 
     @property
     def passed(self) -> bool:
-        return self.worst <= 1
+        return not self.failures
 
 
-def groups(operator: Operator[...]) -> list[Group]:
-    """Return what there is to check: all that a bundle holds, or else each type and label kind."""
-    specs = operator._signature.inputs[1:]
-    optional = dict.fromkeys(spec.name for spec in specs if spec.optional)
+def declaration_of(operator: Operator[...]) -> Declared[...] | None:
+    """Return what has an operator's reference and samples. A bundle lacks a user's source."""
     if isinstance(operator, BundledOperator):
-        held = (variant.types for variant in operator._variants.values())
-        typed = dict.fromkeys(tuple(p for p in types if p[0] not in optional) for types in held)
-        plain = [Group(first, {n: t for n, t in rest if t != INDEX}) for (_, first), *rest in typed]
-    else:
-        labels = [spec.name for spec in specs if spec.kind == "labels"]
-        plain = [Group(t, dict.fromkeys(soft, t)) for t in FLOATS for soft in ([], labels)]
-    return [Group(g.dtype, {**g.extra, **more}) for g in plain for more in ({}, optional)]
+        return None if operator._origin else BUILT_IN.get(operator.__name__)
+    return operator if isinstance(operator, Declared) else None
 
 
-def run(operator: Operator[...], declared: Declared[...], group: Group, seed: int) -> Outcome:
-    rng, calls, worst = np.random.default_rng(seed), 0, (0.0, "")
-    for shape, options in _calls(declared, group):
-        inputs = make_inputs(declared, rng, shape, group.dtype, group.extra, options)
-        for spec in declared._signature.inputs:
-            if spec.kind == "labels" and inputs[spec.name].dtype.kind == "i":
-                ignored = rng.random(inputs[spec.name].shape) < IGNORED_SHARE
-                inputs[spec.name][ignored] = declared.__signature__.parameters[
-                    "ignore_index"
-                ].default
-        upstream = rng.uniform(-2, 2, np.shape(operator(**inputs, **options))).astype(np.float32)
-        calls += 1
-        for what, share in errors(operator, declared, inputs, options, upstream).items():
-            settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
-            worst = max(worst, (share, f"{what} at {'x'.join(map(str, shape))} with {settings}"))
-    return Outcome(calls, *worst)
+class Suite:
+    """An operator's checks. `settings` are options that every call gets."""
+
+    def __init__(
+        self,
+        operator: Operator[...],
+        gpu: Gpu | None = None,
+        seed: int = 0,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name, self._seed = operator.__name__, seed
+        self._placed = OnGpu(operator, gpu) if gpu else operator
+        self._cases = _cases(operator, seed, settings or {})
+        self.groups, self.notes = self._cases.groups, list(self._cases.notes)
+        if isinstance(operator, BundledOperator) and not any(map(_is_double, self.groups)):
+            command = build_command(operator._bundle._manifest, operator._bundle._folder, "float64")
+            self.notes.append(
+                "Finite differences are skipped, since the bundle has no float64 kernels. To "
+                f"include them, run `{command}`."
+            )
+
+    def run(self, group: Group) -> Outcome:
+        calls, differences = 0, 0
+        differentiable: set[str] = set()
+        telling: set[str] = set()
+        worst: dict[bool, tuple[float, str]] = {False: (0.0, ""), True: (0.0, "")}
+        mismatch: GradientError | None = None
+        for case in self._cases.of(group):
+            calls += 1
+            for what, share in self._shares(group, case).items():
+                is_gradient = "gradient of" in what
+                worst[is_gradient] = max(worst[is_gradient], (share, f"{what} for {case}"))
+            differentiable |= case.gradients.keys()
+            if all(array.size for array in case.inputs.values()):
+                results = {RESULT: case.value, **case.gradients}
+                telling |= {name for name, exact in results.items() if exact.telling.any()}
+            if _is_double(group) and case.differenced and case.gradients and not mismatch:
+                try:
+                    differences += self._differences(case)
+                except GradientError as error:
+                    differences += error.report.checked
+                    mismatch = GradientError(f"{self.name}: for {case}:\n{error}", error.report)
+        if lacking := {RESULT, *differentiable} - telling:
+            raise self._nothing_to_compare(group, lacking)
+        self._note_gaps(group, differentiable, differences)
+        failures: list[Error] = [
+            (GradientError if is_gradient else MismatchError)(
+                f"{self.name}: in {group.dtype}, the {where} is off by {share:.3g} times the limit."
+            )
+            for is_gradient, (share, where) in worst.items()
+            if share > 1
+        ]
+        failures += [mismatch] if mismatch else []
+        return Outcome(calls, *max(worst.values()), differences, tuple(failures))
+
+    def _shares(self, group: Group, case: Case) -> dict[str, float]:
+        shares, every = compare.one_pass(self._placed, case), tuple(case.gradients)
+        # A gradient that is asked for alone has other loops. One type is enough to try them.
+        alone = [(name,) for name in every] if group.dtype == "float32" else [every]
+        for wrt in filter(None, alone):
+            shares |= compare.two_pass(self._placed, case, wrt)
+        return shares
+
+    def _differences(self, case: Case) -> int:
+        arguments, wrt = {**case.inputs, **case.options}, tuple(case.gradients)
+        try:
+            report = check_grad(
+                self._placed, (), arguments, wrt=wrt, directions=DIRECTIONS, seed=self._seed
+            )
+        except InvalidArgumentError:  # This point is all kinks or noise. Others may not be.
+            return 0
+        return report.checked
+
+    def _note_gaps(self, group: Group, differentiable: set[str], differences: int) -> None:
+        notes = [
+            f"It has no gradient for {spec.name}."
+            for spec in self._placed._signature.inputs
+            if spec.kind == "float" and not spec.optional and spec.name not in differentiable
+        ]
+        if _is_double(group) and differentiable and not differences:
+            notes.append("Finite differences are skipped, since no sample is finite and smooth.")
+        self.notes += [note for note in notes if note not in self.notes]
+
+    def _nothing_to_compare(self, group: Group, lacking: set[str]) -> InvalidArgumentError:
+        what = "value" if RESULT in lacking else f"gradient of {min(lacking)}"
+        return InvalidArgumentError(
+            f"{self.name}: in {group.dtype}, no input that was tried is valid and gives a finite "
+            f"{what}, so there is nothing to compare. Give valid inputs with a function decorated "
+            f"with @{self.name}.samples."
+        )
 
 
-def _calls(
-    declared: Declared[...], group: Group
-) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
-    switches = {option.name for option in declared._signature.options if option.default is None}
-    has_tables = any(
-        spec.optional and spec.name in group.extra for spec in declared._signature.inputs
-    )
-    tried: list[dict[str, Any]] = declared._parts["settings"]()
-    for settings in tried:
-        # As in a bundle, an option that needs a kernel of its own is tried with all the inputs.
-        if has_tables or not switches & settings.keys():
-            for shape, axis in SHAPES:
-                yield shape, {**settings, "axis": axis}
+def _is_double(group: Group) -> bool:
+    return {group.dtype, *group.extra.values()} <= {"float64", None}
+
+
+def _cases(operator: Operator[...], seed: int, settings: Mapping[str, Any]) -> Cases | StoredCases:
+    declared = declaration_of(operator)
+    if not isinstance(operator, BundledOperator):
+        assert declared
+        return Cases(declared, seed, settings)
+    if declared:
+        return Cases(declared, seed, settings, list(operator._variants.values()))
+    if settings:
+        raise InvalidArgumentError(
+            f"{operator.__name__}: a bundle holds its results only for the options that it was "
+            "built with. Give --set to `tvmops build`, or check the source file."
+        )
+    return StoredCases(operator)

@@ -1,14 +1,19 @@
 """`tvmops build`."""
 
+import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from tvmops.check import stored
 from tvmops.cli import selection
 from tvmops.cli.output import print_json, progress
 from tvmops.compiler import bundles
+from tvmops.compiler.declaration import Declared
+from tvmops.compiler.jobs import Job
+from tvmops.errors import InvalidArgumentError
 from tvmops.ops import BUILT_IN
 
 
@@ -32,21 +37,35 @@ def build(
 ) -> None:
     """Compile operators into a bundle, which loads without TVM or a compiler.
 
-    The default types are float32 and bfloat16. Every option's value is always covered, and so are
-    inputs of the first one's type or of float32. `--with labels:float64` adds another type.
+    The default types are float32 and bfloat16. Every option's value is covered, and so are inputs
+    of the first one's type or of float32. `--with labels:float64` adds another type, and
+    `--set mode=fast` a value of a str option that is not a Literal. Your own operators get a few
+    samples for `tvmops check --bundle`, in which a number has the value that `--set` gives.
     """
-    operators = [selection.declared(name) for name in names or BUILT_IN]
+    operators = list(dict.fromkeys(selection.declared(name) for name in names or BUILT_IN))
     extra: dict[str, list[str]] = {}
+    settings: dict[str, list[Any]] = {}
     for operator in operators:
-        selection.settings(operator, sets)
+        for text in sets or ():
+            for name, value in selection.settings(operator, [text], operators).items():
+                settings.setdefault(name, []).append(value)
         for text in withs or ():
-            for name, dtype in selection.extra_inputs(operator, [text]).items():
+            for name, dtype in selection.extra_inputs(operator, [text], operators).items():
                 extra.setdefault(name, []).extend([dtype] if dtype else [])
     types = selection.dtypes(dtypes) or bundles.DEFAULT_TYPES
-    jobs = bundles.plan(operators, targets or ["cpu"], types, extra)
     start = time.monotonic()
+    jobs = bundles.plan(operators, targets or ["cpu"], types, extra, settings)
+    origins = {operator.__name__: bundles.origin(operator) for operator in operators}
+    samples = {}
+    for operator in (operator for operator in operators if origins[operator.__name__]):
+        try:
+            samples[operator.__name__] = _samples(
+                operator, jobs, selection.settings(operator, sets, operators)
+            )
+        except InvalidArgumentError as error:
+            print(f"{error} So the bundle gets no samples to check it with.", file=sys.stderr)
     with progress("Compiling kernels", len(jobs)) as advance:
-        manifest = bundles.build(jobs, output, advance)
+        manifest = bundles.build(jobs, output, advance, origins, samples)
     seconds = time.monotonic() - start
     levels = [module.target for module in manifest.modules]
     if as_json:
@@ -55,3 +74,10 @@ def build(
         )
     else:
         print(f"Built {output}: {len(jobs)} kernels for {', '.join(levels)} in {seconds:.0f} s.")
+
+
+def _samples(operator: Declared[...], jobs: list[Job], settings: dict[str, Any]) -> bytes:
+    """Every variant gets samples, so only the numbers among the settings are fixed."""
+    held = list(dict.fromkeys(job.variant for job in jobs if job.name == operator.__name__))
+    choices = {option.name for option in operator._signature.options if option.is_choice}
+    return stored.pack(operator, held, {n: v for n, v in settings.items() if n not in choices})

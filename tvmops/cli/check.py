@@ -1,13 +1,14 @@
 """`tvmops check`."""
 
 import math
+import shlex
 from typing import Annotated, Any
 
 import typer
 
-from tvmops.check import suite
+from tvmops.check.case import Group
 from tvmops.check.emulator import Emulator
-from tvmops.check.on_gpu import OnGpu
+from tvmops.check.suite import Outcome, Suite
 from tvmops.cli import selection
 from tvmops.cli.output import print_json, print_table, progress
 from tvmops.compiler.toolchain import import_tvm
@@ -24,64 +25,82 @@ def check(
         bool, typer.Option("--emulate", help="Run the CUDA kernels' source on the CPU.")
     ] = False,
     seed: Annotated[int, typer.Option("--seed", metavar="N", min=0, help="Seeds the inputs.")] = 0,
+    sets: selection.Sets = None,
     as_json: selection.AsJson = False,
 ) -> None:
-    """Compare values and gradients with the NumPy reference, and exit with 1 on a mismatch."""
+    """Check values and gradients in each type, and exit with 1 on a mismatch.
+
+    They are compared with the NumPy reference, or else with the declaration as it is written, and
+    float64 gradients also with finite differences.
+    """
     selection.check_device(device)
     if emulate and device != "cuda":
         raise InvalidArgumentError(
             "--emulate: this runs the CUDA kernels, so it needs --device cuda."
         )
-    operators = selection.operators(names, bundle)
+    operators = [operator for operator, _ in selection.operators(names, bundle)]
+    settings = [selection.settings(operator, sets, operators) for operator in operators]
     gpu: Gpu | None = None
     if device == "cuda":
-        gpu = Emulator() if emulate else find_gpu(operators[0][0].__name__)
+        gpu = Emulator() if emulate else find_gpu(operators[0].__name__)
     where = gpu.name if gpu else "the CPU"
     if bundle is None:
         import_tvm()  # Many variants may need compiling, and each would start a helper process.
-    work = [(op, declared, group) for op, declared in operators for group in suite.groups(op)]
+    suites = [Suite(op, gpu, seed, own) for op, own in zip(operators, settings, strict=True)]
+    work = [(suite, group) for suite in suites for group in suite.groups]
     results = []
     with progress("Checking", len(work)) as advance:
-        for operator, declared, group in work:
-            placed = OnGpu(operator, gpu) if gpu else operator
-            results.append((operator.__name__, group, suite.run(placed, declared, group, seed)))
+        for suite, group in work:
+            results.append((suite.name, group, suite.run(group)))
             advance()
-    failed = [(name, group, outcome) for name, group, outcome in results if not outcome.passed]
+
+    words = ["tvmops", "check", *(names or ()), *(["--bundle", str(bundle)] if bundle else [])]
+    words += [*(["--device", device] if gpu else []), *["--emulate"] * emulate]
+    words += [word for text in sets or () for word in ("--set", text)]
+    command = shlex.join([*words, "--seed", str(seed)])
+    passed = sum(outcome.passed for _, _, outcome in results)
     if as_json:
         print_json(
             {
-                "passed": not failed,
+                "passed": passed == len(results),
                 "device": where,
                 "seed": seed,
-                "checks": [_record(*r) for r in results],
+                "command": command,
+                "checks": [_record(*result) for result in results],
+                "notes": [{"operator": s.name, "note": note} for s in suites for note in s.notes],
             }
         )
     else:
-        print_table(
-            ("operator", "type", "with", "calls", "error / limit", "result"),
-            (
-                (
-                    name,
-                    g.dtype,
-                    str(g),
-                    str(o.calls),
-                    f"{o.worst:.3f}",
-                    "ok" if o.passed else "FAILED",
-                )
-                for name, g, o in results
-            ),
-        )
-        for name, group, outcome in failed:
-            print(
-                f"{name}: in {group.dtype}, the {outcome.where} is off by "
-                f"{outcome.worst:.3g} times the limit."
-            )
-        passed = len(results) - len(failed)
+        _print(results, suites)
         print(f"{passed} of {len(results)} checks passed on {where}, with seed {seed}.")
-    raise typer.Exit(1 if failed else 0)
+        print(f"To repeat them, run `{command}`.")
+    raise typer.Exit(0 if passed == len(results) else 1)
 
 
-def _record(name: str, group: suite.Group, outcome: suite.Outcome) -> dict[str, Any]:
+def _print(results: list[tuple[str, Group, Outcome]], suites: list[Suite]) -> None:
+    print_table(
+        ("operator", "type", "with", "calls", "error / limit", "differences", "result"),
+        (
+            (
+                name,
+                group.dtype,
+                str(group),
+                str(outcome.calls),
+                f"{outcome.worst:.3f}" if outcome.worst < 1000 else f"{outcome.worst:.1e}",
+                str(outcome.differences or "-"),
+                "ok" if outcome.passed else "FAILED",
+            )
+            for name, group, outcome in results
+        ),
+    )
+    for note in dict.fromkeys(note for suite in suites for note in suite.notes):
+        print(f"{', '.join(suite.name for suite in suites if note in suite.notes)}: {note}")
+    for _, _, outcome in results:
+        for failure in outcome.failures:
+            print(failure)
+
+
+def _record(name: str, group: Group, outcome: Outcome) -> dict[str, Any]:
     return {
         "operator": name,
         "dtype": group.dtype,
@@ -89,5 +108,7 @@ def _record(name: str, group: suite.Group, outcome: suite.Outcome) -> dict[str, 
         "calls": outcome.calls,
         "error_over_limit": outcome.worst if math.isfinite(outcome.worst) else None,
         "worst": outcome.where,
+        "differences": outcome.differences,
+        "failures": list(map(str, outcome.failures)),
         "passed": outcome.passed,
     }

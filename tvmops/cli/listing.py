@@ -9,28 +9,40 @@ from tvmops.runtime.operator import Operator
 
 
 def list_operators(
-    bundle: selection.BundleFolder = None, as_json: selection.AsJson = False
+    names: selection.Names = None,
+    bundle: selection.BundleFolder = None,
+    as_json: selection.AsJson = False,
 ) -> None:
-    """List the built-in operators, or a bundle's with its targets and types."""
+    """List the built-in operators, those named, or a bundle's with its targets and types."""
     found = [
         {
             "name": operator.__name__,
             "signature": str(operator.__signature__),
             "summary": operator._signature.doc.partition("\n")[0],
-            "gradients": [spec.name for spec in operator._signature.inputs if spec.differentiable],
+            "gradients": _gradients(operator),
             **_contents(operator),
         }
-        for operator, _ in selection.operators(None, bundle)
+        for operator, _ in selection.operators(names, bundle)
     ]
     if as_json:
         print_json(found)
         return
     for entry in found:
         print(f"{entry['name']}{entry['signature']}")
-        print(f"    {entry['summary']} Gradients: {', '.join(entry['gradients'])}.")
+        gradients = f"Gradients: {', '.join(entry['gradients']) or 'none'}."
+        print("    " + f"{entry['summary']} {gradients}".lstrip())
+        if entry.get("origin"):
+            print(f"    Built from {entry['origin']}.")
         if bundle:
             print(f"    Targets: {', '.join(entry['targets'])}. Built by {entry['built_by']}.")
             print("\n".join(f"    Types: {types}." for types in entry["types"]))
+
+
+def _gradients(operator: Operator[...]) -> list[str]:
+    names = [spec.name for spec in operator._signature.inputs if spec.differentiable]
+    if isinstance(operator, BundledOperator):
+        return [n for n in names if any(n in v.gradients for v in operator._variants.values())]
+    return names
 
 
 def _contents(operator: Operator[...]) -> dict[str, Any]:
@@ -43,4 +55,9 @@ def _contents(operator: Operator[...]) -> dict[str, Any]:
     )
     manifest = operator._bundle._manifest
     targets = [module.target for module in manifest.modules]
-    return {"built_by": manifest.built_by, "targets": targets, "types": list(dict.fromkeys(types))}
+    return {
+        "built_by": manifest.built_by,
+        "origin": operator._origin,
+        "targets": targets,
+        "types": list(dict.fromkeys(types)),
+    }

@@ -1,21 +1,27 @@
 """Reads the arguments that several commands share: operators, types, shapes and variants."""
 
 import ast
-import re
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
+from tvmops.check.run import NOT_FOR_TRANSFORM
+from tvmops.check.suite import declaration_of
 from tvmops.compiler import sources
 from tvmops.compiler.declaration import Declared
+from tvmops.compiler.variants import allowed_types
 from tvmops.errors import InvalidArgumentError
 from tvmops.ops import BUILT_IN
 from tvmops.runtime.bundle import load
-from tvmops.runtime.dtypes import FLOATS, INDEX
+from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.options import check_options
+from tvmops.runtime.options import checked
+from tvmops.runtime.signature import Signature
+
+T = TypeVar("T")
 
 Names = Annotated[
     list[str] | None,
@@ -50,6 +56,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def declared(name: str) -> Declared[...]:
     if ":" in name:
         return sources.find(name)
+    if name == "transform":
+        raise InvalidArgumentError(NOT_FOR_TRANSFORM)
     if name not in BUILT_IN:
         raise InvalidArgumentError(
             f"{name}: there is no such operator. The built-in ones are {', '.join(BUILT_IN)}. "
@@ -60,12 +68,18 @@ def declared(name: str) -> Declared[...]:
 
 def operators(
     names: Sequence[str] | None, bundle: Path | None
-) -> list[tuple[Operator[...], Declared[...]]]:
-    """Return each operator to run, with the declaration that has its reference and samples."""
+) -> list[tuple[Operator[...], Declared[...] | None]]:
+    """Return each operator to run, with the declaration that has its reference and samples.
+
+    A user's operator in a bundle has none. `file.py:name` then stands for the bundle's `name`.
+    """
+    found: list[Operator[...]]
     if bundle is None:
-        return [(declared(name), declared(name)) for name in names or BUILT_IN]
-    loaded = load(bundle)
-    return [(getattr(loaded, name), declared(name)) for name in names or loaded._operators]
+        found = [declared(name) for name in names or BUILT_IN]
+    else:
+        loaded = load(bundle)
+        found = [getattr(loaded, name.rpartition(":")[2]) for name in names or loaded._operators]
+    return [(operator, declaration_of(operator)) for operator in dict.fromkeys(found)]
 
 
 def check_device(device: str) -> None:
@@ -82,51 +96,84 @@ def dtypes(names: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(names or ()))
 
 
-def shape(operator: Declared[...], text: str) -> tuple[int, ...]:
-    """Read `512x50257`, or sizes by axis name, as in `rows=512,classes=50257`."""
-    if re.fullmatch(r"[0-9]{1,18}(x[0-9]{1,18})*", text):
-        return tuple(map(int, text.split("x")))
-    axes = [axis.lstrip("*") for axis in operator._signature.inputs[0].axes]
-    sizes = dict(part.strip().partition("=")[::2] for part in text.split(","))
-    if sizes.keys() == set(axes) and all(re.fullmatch("[0-9]{1,18}", n) for n in sizes.values()):
-        return tuple(int(sizes[axis]) for axis in axes)
-    raise InvalidArgumentError(
-        f"--shape: the value is {text!r}, but must look like 512x50257 or "
-        f"{','.join(f'{axis}=N' for axis in axes)}."
-    )
+def settings(
+    operator: Operator[...], texts: Sequence[str] | None, among: Sequence[Operator[...]] = ()
+) -> dict[str, Any]:
+    """Read and check `--set NAME=VALUE`. One that suits only others `among` these is left out."""
+    for text in (text for text in texts or () if "=" not in text):
+        raise InvalidArgumentError(f"--set: the value is {text!r}, but must look like axis=1.")
+    return _suiting(_setting, operator, texts, among)
 
 
-def settings(operator: Declared[...], texts: Sequence[str] | None) -> dict[str, Any]:
-    """Read and check `--set NAME=VALUE`."""
-    given = {}
+def extra_inputs(
+    operator: Operator[...], texts: Sequence[str] | None, among: Sequence[Operator[...]] = ()
+) -> dict[str, str | None]:
+    """Read and check `--with INPUT[:TYPE]`, in the same way."""
+    return _suiting(_extra_input, operator, texts, among)
+
+
+class _UnknownNameError(InvalidArgumentError):
+    """A flag that names something that an operator lacks."""
+
+
+def _suiting(
+    read: Callable[[Signature, str], tuple[str, T]],
+    operator: Operator[...],
+    texts: Sequence[str] | None,
+    among: Sequence[Operator[...]],
+) -> dict[str, T]:
+    """Return the flags that suit an operator, and raise for one that suits none of them."""
+    found, every = {}, list(dict.fromkeys([operator, *among]))
     for text in texts or ():
-        name, equals, value = text.partition("=")
-        if not equals:
-            raise InvalidArgumentError(f"--set: the value is {text!r}, but must look like axis=1.")
-        try:
-            given[name] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
-            given[name] = value
-    check_options(operator._signature, given)
-    return given
+        errors: list[InvalidArgumentError] = []
+        for other in every:
+            try:
+                name, value = read(other._signature, text)
+            except InvalidArgumentError as error:
+                errors.append(error)
+                continue
+            if other is operator:
+                found[name] = value
+            break
+        else:
+            for wrong in (e for e in errors if not isinstance(e, _UnknownNameError)):
+                raise wrong
+            if len(every) == 1:
+                raise errors[0]
+            raise InvalidArgumentError(
+                f"{text}: none of the operators has an argument of that name. They are "
+                f"{', '.join(other.__name__ for other in every)}."
+            )
+    return found
 
 
-def extra_inputs(operator: Declared[...], texts: Sequence[str] | None) -> dict[str, str | None]:
-    """Read and check `--with INPUT[:TYPE]`."""
-    specs = {spec.name: spec for spec in operator._signature.inputs[1:]}
-    extra = {}
-    for text in texts or ():
-        name, _, dtype = text.partition(":")
-        if name not in specs:
-            raise InvalidArgumentError(
-                f"{operator.__name__}: --with names {name!r}, but must name one of "
-                f"{', '.join(specs)}."
-            )
-        allowed = {"float": FLOATS, "int": (INDEX,), "labels": (INDEX, *FLOATS)}[specs[name].kind]
-        if dtype and dtype not in allowed:
-            raise InvalidArgumentError(
-                f"{operator.__name__}: --with gives {name} the type {dtype!r}, but it must be one "
-                f"of {', '.join(allowed)}."
-            )
-        extra[name] = dtype or None
-    return extra
+def _setting(signature: Signature, text: str) -> tuple[str, Any]:
+    name, _, written = text.partition("=")
+    option = next((option for option in signature.options if option.name == name), None)
+    if option is None:
+        raise _UnknownNameError(
+            f"{signature.name}: there is no argument named {name} for --set. "
+            f"The call is {signature.name}{signature.python}."
+        )
+    value: Any = written
+    with contextlib.suppress(ValueError):
+        value = float(written)  # Python has no literal for inf.
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        value = ast.literal_eval(written)
+    if option.kind == "str" and not isinstance(value, str | None):
+        value = written
+    return name, checked(signature.name, option, value)
+
+
+def _extra_input(signature: Signature, text: str) -> tuple[str, str | None]:
+    name, _, dtype = text.partition(":")
+    specs = {spec.name: spec for spec in signature.inputs if spec is not signature.leader}
+    if name not in specs:
+        expected = f"must name one of {', '.join(specs)}" if specs else "it has only one input"
+        raise _UnknownNameError(f"{signature.name}: --with names {name!r}, but {expected}.")
+    if dtype and dtype not in (allowed := allowed_types(specs[name])):
+        raise InvalidArgumentError(
+            f"{signature.name}: --with gives {name} the type {dtype!r}, but it must be one "
+            f"of {', '.join(allowed)}."
+        )
+    return name, dtype or None

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from tvmops.cli import selection
-from tvmops.compiler.bundles import levels_of
+from tvmops.compiler.bundles import levels_of, possible
 from tvmops.compiler.jobs import Job
 from tvmops.compiler.toolchain import import_tvm
+from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.variant import plain_variant
 
 
@@ -43,8 +44,15 @@ def show(
     selection.dtypes([dtype])
     options, extra = selection.settings(operator, sets), selection.extra_inputs(operator, withs)
     signature = operator._signature
+    for option in signature.options:
+        if option.required and option.is_choice and option.name not in options:
+            raise InvalidArgumentError(
+                f"{signature.name}: {option.name} selects the kernel and has no default. Give it "
+                f"as --set {option.name}=VALUE."
+            )
     variant = plain_variant(signature, dtype, extra, options)
-    job = Job(operator, replace(variant, gradients=(signature.leader.name,)), levels_of(target)[0])
+    wanted = [variant, replace(variant, gradients=(signature.leader.name,))]
+    job = Job(operator, possible(operator, wanted)[-1], levels_of(target)[0])
     import_tvm()
     from tvmops.compiler import listings
 

@@ -10,19 +10,20 @@ from typing import Any
 
 from tvmops.compiler import nvcc
 from tvmops.compiler.cache import write_atomically
-from tvmops.compiler.declaration import Declared
-from tvmops.compiler.jobs import Job, compile_all, link
+from tvmops.compiler.declaration import Declared, UserOperator
+from tvmops.compiler.jobs import Job, Traced, compile_all, link
 from tvmops.compiler.variants import variants
 from tvmops.errors import Error, InvalidArgumentError, NoGradientError
 from tvmops.runtime import manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
-from tvmops.runtime.manifest import Entry, Manifest, Module
+from tvmops.runtime.manifest import Entry, Manifest, Module, Samples
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
 from tvmops.runtime.variant import Variant
 from tvmops.version import VERSION
 
 DEFAULT_TYPES = ("float32", "bfloat16")
 _MODULE_NAME = re.compile(r"kernels-[\w-]+-[0-9a-f]{16}\.(so|zip)")
+_SAMPLES_NAME = re.compile(r"samples-[0-9a-f]{16}\.npz")
 
 
 def levels_of(target: str) -> tuple[str, ...]:
@@ -57,18 +58,44 @@ def plan(
             f"{name}: in a bundle, each operator needs a name of its own that does not start with "
             "an underscore. Rename its function."
         )
-    return [
+    jobs = [
         Job(operator._source(variant, waits=not level.startswith(PORTABLE)), variant, level)
         for operator in operators
         for dtype in dict.fromkeys(dtypes)
-        for variant in _possible(
+        for variant in possible(
             operator, variants(operator._signature, dtype, extra or {}, settings or {})
         )
         for level in levels
     ]
+    for name, values in (settings or {}).items():
+        for value in values:
+            _check_included(operators, jobs, name, value)
+    return jobs
 
 
-def _possible(operator: Declared[...], wanted: Sequence[Variant]) -> list[Variant]:
+def _check_included(
+    operators: Sequence[Declared[...]], jobs: Sequence[Job], name: str, value: Any
+) -> None:
+    """Raise the body's own error if it refuses a string that was asked for."""
+    if isinstance(value, str) and not any((name, value) in job.variant.choices for job in jobs):
+        for operator in operators:
+            signature = operator._signature
+            if any(option.name == name and option.kind == "str" for option in signature.options):
+                own = next(job.variant for job in jobs if job.name == signature.name)
+                choices = tuple((dict(own.choices) | {name: value}).items())
+                possible(operator, [replace(own, choices=choices)])
+
+
+def origin(operator: Declared[...]) -> str | None:
+    """Return the name by which a command finds a user's operator."""
+    if not isinstance(operator, UserOperator):
+        return None
+    if operator._found_by:
+        return operator._found_by[1][0]
+    return f"{operator._parts['body'].__code__.co_filename}:{operator.__name__}"
+
+
+def possible(operator: Declared[...], wanted: Sequence[Variant]) -> list[Variant]:
     """Leave out the options that a user's body refuses, and the gradients that it lacks."""
 
     def failure(variant: Variant) -> Error | None:
@@ -89,9 +116,17 @@ def _possible(operator: Declared[...], wanted: Sequence[Variant]) -> list[Varian
 
 
 def build(
-    jobs: Sequence[Job], folder: Path, done: Callable[[Job], None] = lambda job: None
+    jobs: Sequence[Job],
+    folder: Path,
+    done: Callable[[Job], None] = lambda job: None,
+    origins: Mapping[str, str | None] | None = None,
+    samples: Mapping[str, bytes] | None = None,
 ) -> Manifest:
-    """Compile the jobs into a bundle. One that is in `folder` stays whole until the new one is."""
+    """Compile the jobs into a bundle. One that is in `folder` stays whole until the new one is.
+
+    `origins` and `samples` are those of users' operators, by name.
+    """
+    origins, samples = origins or {}, samples or {}
     try:
         _check_destination(folder)
         with tempfile.TemporaryDirectory(prefix="tvmops-") as name:
@@ -100,20 +135,35 @@ def build(
             levels = dict.fromkeys(job.level for job in jobs)
             modules = tuple(_link(jobs, level, Path(name), folder) for level in levels)
         entries = tuple(
-            Entry(signature, {j.symbol: j.served for j in jobs if j.name == signature.name})
-            for signature in dict.fromkeys(job.operator._signature for job in jobs)
+            _entry(
+                [j for j in jobs if j.name == name], origins.get(name), samples.get(name), folder
+            )
+            for name in dict.fromkeys(job.name for job in jobs)
         )
         toolkit = f" with CUDA {nvcc.release()}" if any(job.is_cuda for job in jobs) else ""
         result = Manifest(f"tvmops {VERSION}{toolkit}", modules, entries)
         write_atomically(folder / manifest.FILE_NAME, result.to_json().encode())
+        listed = {m.file for m in modules} | {e.samples.file for e in entries if e.samples}
         for path in folder.iterdir():
-            if _MODULE_NAME.fullmatch(path.name) and path.name not in {m.file for m in modules}:
+            ours = _MODULE_NAME.fullmatch(path.name) or _SAMPLES_NAME.fullmatch(path.name)
+            if ours and path.name not in listed:
                 path.unlink()
     except OSError as error:
         raise InvalidArgumentError(
             f"{folder}: the bundle cannot be written ({error.strerror})."
         ) from None
     return result
+
+
+def _entry(jobs: Sequence[Job], origin: str | None, samples: bytes | None, folder: Path) -> Entry:
+    source, listed = jobs[0].operator, None
+    if isinstance(source, Traced):  # Without an origin, it would pass for a built-in of its name.
+        origin = origin or f"FILE.py:{jobs[0].name}"
+    if samples is not None:
+        digest = hashlib.sha256(samples).hexdigest()
+        listed = Samples(f"samples-{digest[:16]}.npz", digest)
+        write_atomically(folder / listed.file, samples)
+    return Entry(source._signature, {job.symbol: job.served for job in jobs}, origin, listed)
 
 
 def _check_destination(folder: Path) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.broadcasting import Pattern
-from tvmops.runtime.dtypes import INDEX, compute_type
+from tvmops.runtime.dtypes import FLOATS, INDEX, compute_type
 from tvmops.runtime.options import selected
-from tvmops.runtime.signature import Option, Signature
+from tvmops.runtime.signature import Input, Option, Signature
 from tvmops.runtime.variant import Variant
 
 Types = tuple[tuple[str, str], ...]
@@ -47,6 +47,10 @@ def variants(
     return list(dict.fromkeys(found))
 
 
+def allowed_types(spec: Input) -> tuple[str, ...]:
+    return {"float": FLOATS, "int": (INDEX,), "labels": (INDEX, *FLOATS)}[spec.kind]
+
+
 def _types(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]]) -> Iterator[Types]:
     """Yield the inputs' types. Other floats are all of the first's, or all of its compute type."""
     others = [s for s in signature.inputs if s is not signature.leader and not s.neutral]
@@ -54,7 +58,8 @@ def _types(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]])
         choices: list[list[str | None]] = []
         for spec in others:
             kinds = {"int": [INDEX], "float": [usual], "labels": [INDEX, usual]}[spec.kind]
-            choices.append([*kinds, *extra.get(spec.name, ()), *[None] * spec.optional])
+            more = [t for t in extra.get(spec.name, ()) if t in allowed_types(spec)]
+            choices.append([*kinds, *more, *[None] * spec.optional])
         for types in itertools.product(*choices):
             present = ((spec.name, t) for spec, t in zip(others, types, strict=True) if t)
             yield (signature.leader.name, dtype), *present
@@ -64,7 +69,7 @@ def _values(signature: Signature, option: Option, more: Sequence[Any]) -> list[A
     """Return one value of an option for each variant that it can select."""
     values: list[Any] = [False, True] if option.kind == "bool" else [0]
     if option.kind == "str":
-        values = [value for value in (option.default, *option.choices, *more) if value is not None]
+        values = [v for v in (option.default, *(option.choices or more)) if isinstance(v, str)]
     if not (values or option.optional):
         raise InvalidArgumentError(
             f"{signature.name}: {option.name} is a str with no default, so a bundle needs its "

@@ -25,6 +25,11 @@ def _reference(x: Any, *, low: float, high: float) -> Any:
     return np.clip(x, low, high)
 
 
+@part(clip, "gradient_terms")
+def _gradient_terms(upstream: Any, x: Any, *, low: float, high: float) -> Any:
+    return {"x": [np.where((low <= x) & (x <= high), upstream, 0)]}
+
+
 @part(clip, "settings")
 def _settings() -> list[dict[str, Any]]:
     return [{"low": -0.5, "high": 1.0}, {"low": -math.inf, "high": 0.25}]

@@ -69,16 +69,30 @@ def _floored(probs: Tensor) -> Tensor:
 
 
 @cross_entropy_from_probs.reference
-def _reference(probs: Any, labels: Any, *, ignore_index: int, reduction: str, axis: int) -> Any:
-    p = np.moveaxis(probs, axis, -1)
+def _reference(probs: Any, labels: Any, **options: Any) -> Any:
+    p, q, divisor = _classes_last(probs, labels, **options)
+    rows = np.where(q == 0, 0, -np.log(p) * q).sum(-1)
+    return rows if options["reduction"] == "none" else rows.sum() / divisor
+
+
+@part(cross_entropy_from_probs, "gradient_terms")
+def _gradient_terms(upstream: Any, probs: Any, labels: Any, **options: Any) -> Any:
+    p, q, divisor = _classes_last(probs, labels, **options)
+    scale = -upstream[..., None] / divisor
+    terms = {"probs": np.where(q == 0, 0, scale * q / p), "labels": scale * np.log(p)}
+    return {name: [np.moveaxis(term, -1, options["axis"])] for name, term in terms.items()}
+
+
+def _classes_last(probs: Any, labels: Any, *, ignore_index: int, reduction: str, axis: int) -> Any:
+    """Return the floored probabilities, the labels as masses, and what the rows are divided by."""
+    p = np.maximum(np.moveaxis(probs, axis, -1), FLOOR)
     if labels.dtype.kind == "f":
         q, count = np.moveaxis(labels, axis, -1), math.prod(p.shape[:-1])
     else:
         labels = labels.reshape(*p.shape[:-1], 1)
         kept = labels != ignore_index
         q, count = kept & (labels == np.arange(p.shape[-1])), kept.sum()
-    rows = np.where(q == 0, 0, -np.log(np.maximum(p, FLOOR)) * q).sum(-1)
-    return rows if reduction == "none" else rows.sum() / (count or 1 if reduction == "mean" else 1)
+    return p, q, (count or 1) if reduction == "mean" else 1
 
 
 @cross_entropy_from_probs.samples

@@ -6,6 +6,7 @@ from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
 from tvmops.compiler.workload import Workload, bound_by_memory, on_cuda
 from tvmops.ops._rows import Tensor
+from tvmops.ops._terms import summed
 
 
 @declare(
@@ -29,8 +30,23 @@ def label_smooth(label: Tensor, prior: Tensor | None = None, *, epsilon: float =
 
 @label_smooth.reference
 def _reference(label: Any, prior: Any = None, *, epsilon: float) -> Any:
+    kept, spread = _value_terms(label, prior, epsilon=epsilon)
+    return kept + spread
+
+
+@part(label_smooth, "value_terms")
+def _value_terms(label: Any, prior: Any = None, *, epsilon: float) -> Any:
     spread = 1 / max(label.shape[-1], 1) if prior is None else prior.ravel()
-    return (1 - epsilon) * label + epsilon * spread
+    return [(1 - epsilon) * label, epsilon * spread]
+
+
+@part(label_smooth, "gradient_terms")
+def _gradient_terms(upstream: Any, label: Any, prior: Any = None, *, epsilon: float) -> Any:
+    terms = {"label": [(1 - epsilon) * upstream]}
+    if prior is not None:
+        sides = summed(epsilon * upstream, label.shape[-1:])
+        terms["prior"] = [side.reshape(prior.shape) for side in sides]
+    return terms
 
 
 @label_smooth.peer("torch")

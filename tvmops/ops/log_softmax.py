@@ -8,6 +8,7 @@ from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
 from tvmops.compiler.workload import Workload, on_cuda
 from tvmops.ops._rows import ALONG_AXIS, Tensor, below_peak, row_sum
+from tvmops.ops._terms import summed_along
 
 
 @declare(**ALONG_AXIS)
@@ -25,6 +26,18 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def _reference(x: Any, *, axis: int) -> Any:
     gap = x - x.max(axis, keepdims=True, initial=-np.inf)
     return gap - np.log(np.exp(gap).sum(axis, keepdims=True))
+
+
+@part(log_softmax, "value_terms")
+def _value_terms(x: Any, *, axis: int) -> Any:
+    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    return [x, -peak, -np.log(np.exp(x - peak).sum(axis, keepdims=True))]
+
+
+@part(log_softmax, "gradient_terms")
+def _gradient_terms(upstream: Any, x: Any, *, axis: int) -> Any:
+    p = np.exp(_reference(x, axis=axis))
+    return {"x": [upstream, *(-p * side for side in summed_along(upstream, axis))]}
 
 
 @log_softmax.peer("torch")

@@ -7,6 +7,7 @@ import numpy as np
 from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
 from tvmops.compiler.workload import Workload, bound_by_memory, on_cuda
+from tvmops.ops._terms import summed
 
 
 @declare(x="", alpha="")
@@ -22,6 +23,14 @@ def prelu(x: Any, alpha: Any) -> Any:
 @prelu.reference
 def _reference(x: Any, alpha: Any) -> Any:
     return np.where(x > 0, x, alpha * x)
+
+
+@part(prelu, "gradient_terms")
+def _gradient_terms(upstream: Any, x: Any, alpha: Any) -> Any:
+    return {
+        "x": summed(np.where(x > 0, upstream, alpha * upstream), x.shape),
+        "alpha": summed(upstream * np.minimum(x, 0), alpha.shape),
+    }
 
 
 @prelu.peer("torch")

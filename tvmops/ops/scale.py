@@ -17,6 +17,16 @@ def _reference(x: Any, *, factor: float, bias: float) -> Any:
     return factor * x + bias
 
 
+@part(scale, "value_terms")
+def _value_terms(x: Any, *, factor: float, bias: float) -> Any:
+    return [factor * x, bias]
+
+
+@part(scale, "gradient_terms")
+def _gradient_terms(upstream: Any, x: Any, *, factor: float, bias: float) -> Any:
+    return {"x": [factor * upstream]}
+
+
 @part(scale, "settings")
 def _settings() -> list[dict[str, Any]]:
     return [{"factor": 3.0}, {"factor": -0.1, "bias": 2.0}]

@@ -8,6 +8,7 @@ from tvmops.compiler.declaration import declare, part
 from tvmops.compiler.toolchain import te
 from tvmops.compiler.workload import Workload, on_cuda
 from tvmops.ops._rows import ALONG_AXIS, Tensor, below_peak, row_sum
+from tvmops.ops._terms import summed_along
 
 
 @declare(**ALONG_AXIS)
@@ -25,6 +26,12 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def _reference(x: Any, *, axis: int) -> Any:
     e = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return e / e.sum(axis, keepdims=True)
+
+
+@part(softmax, "gradient_terms")
+def _gradient_terms(upstream: Any, x: Any, *, axis: int) -> Any:
+    p = _reference(x, axis=axis)
+    return {"x": [p * upstream, *(-p * side for side in summed_along(p * upstream, axis))]}
 
 
 @softmax.peer("torch")

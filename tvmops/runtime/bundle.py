@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.errors import CorruptFileError, InvalidArgumentError, UnavailableError
-from tvmops.runtime import manifest
+from tvmops.runtime import advice, manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
 from tvmops.runtime.cuda.kernel import CudaKernel
-from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.library import CpuKernel, Kernel, open_library
-from tvmops.runtime.manifest import Entry, Module
+from tvmops.runtime.manifest import Entry, Module, Samples
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.processor import portable_levels, runnable_levels
+from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.variant import Variant
 
 
@@ -86,27 +85,14 @@ class Bundle:
             f"{subject}: the bundle has code for {held}, but {found}. {remedy}."
         )
 
-    def _build_command(self, wanted: Variant, inputs: set[str]) -> str:
-        """Return the command that builds this bundle with one more variant."""
-        variants = [wanted, *(v for e in self._manifest.operators for v in e.kernels.values())]
-        flags = [f"--dtype {variant.dtype}" for variant in variants]
-        for variant in variants:
-            usual = (variant.dtype, variant.compute_type, INDEX)
-            flags += [f"--with {n}:{t}" for n, t in variant.types if t not in usual and n in inputs]
-        held = {module.target for module in self._manifest.modules}
-        if held != set(portable_levels()):
-            whole = set(portable_levels()) if held >= set(portable_levels()) else set()
-            flags += [f"--target {t}" for t in (held - whole) | ({"cpu"} if whole else set())]
-        words = ["tvmops build", *self._operators, "-o", shlex.quote(str(self._folder))]
-        return " ".join([*words, *sorted(set(flags))])
-
 
 class BundledOperator(Operator[...]):
     """An operator whose kernels are in a bundle."""
 
     def __init__(self, bundle: Bundle, entry: Entry) -> None:
         super().__init__(entry.signature)
-        self._bundle = bundle
+        self._bundle, self._entry, self._origin = bundle, entry, entry.origin
+        self._samples = _verified(bundle._folder, entry.samples) if entry.samples else None
         # The plainest variant that serves a call is the fastest.
         self._variants = dict(
             sorted(entry.kernels.items(), key=lambda k: (len(k[1].types), len(k[1].pattern)))
@@ -120,11 +106,9 @@ class BundledOperator(Operator[...]):
         for symbol, other in self._variants.items():
             if other.serves(variant, self._signature):
                 return self._open(symbol, other, gpu)
-        held = dict.fromkeys(other.dtype for other in self._variants.values())
-        command = self._bundle._build_command(variant, set(self._names))
+        bundle = self._bundle
         raise UnavailableError(
-            f"{self.__name__}: the bundle has no kernel for {variant}. Convert the arrays to a "
-            f"type that it has ({', '.join(held)}), or to include this one, run `{command}`."
+            advice.for_missing(bundle._manifest, bundle._folder, self._entry, variant)
         )
 
 
@@ -152,12 +136,13 @@ def load(path: str | os.PathLike[str]) -> Bundle:
         ) from None
 
 
-def _verified(folder: Path, module: Module) -> bytes:
-    path = folder / module.file
+def _verified(folder: Path, listed: Module | Samples) -> bytes:
+    path = folder / listed.file
     if not path.is_file():
         problem = "is missing"
-    elif hashlib.sha256(data := path.read_bytes()).hexdigest() != module.sha256:
+    elif hashlib.sha256(data := path.read_bytes()).hexdigest() != listed.sha256:
         problem = "does not match the manifest's checksum"
     else:
         return data
-    raise CorruptFileError(f"{path}: the module {problem}. Copy or build the bundle again.")
+    kind = "module" if isinstance(listed, Module) else "file of samples"
+    raise CorruptFileError(f"{path}: the {kind} {problem}. Copy or build the bundle again.")

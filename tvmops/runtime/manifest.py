@@ -27,11 +27,24 @@ class Module:
 
 
 @dataclass(frozen=True)
+class Samples:
+    """A file of calls with their exact results, for checking an operator without its source."""
+
+    file: str
+    sha256: str
+
+
+@dataclass(frozen=True)
 class Entry:
-    """An operator's argument rules, and its kernels by symbol."""
+    """An operator's argument rules, and its kernels by symbol.
+
+    Only a user's operator has an `origin`, which names it as a command would: `file.py:name`.
+    """
 
     signature: Signature
     kernels: dict[str, Variant]
+    origin: str | None = None
+    samples: Samples | None = None
 
 
 @dataclass(frozen=True)
@@ -84,11 +97,14 @@ def _require(condition: object, problem: str) -> None:
 
 def _module(data: Any) -> Module:
     module = Module(data["target"].strip(), data["file"], data["sha256"].strip())
-    _require(
-        re.fullmatch(r"\w[\w.-]*\.(so|zip)", module.file),
-        f"{module.file!r} is not a file in the bundle",
-    )
+    _require_inside(module.file, "so|zip")
     return module
+
+
+def _require_inside(file: str, suffixes: str) -> None:
+    _require(
+        re.fullmatch(rf"\w[\w.-]*\.({suffixes})", file), f"{file!r} is not a file in the bundle"
+    )
 
 
 def _entry(data: Any) -> Entry:
@@ -100,7 +116,11 @@ def _entry(data: Any) -> Entry:
     _require(signature.name.isidentifier(), "an operator has no name")
     _require(any(s.kind == "float" and not s.optional for s in inputs), "an operator has no input")
     _require(signature.python.parameters, "an operator has no parameters")
-    return Entry(signature, {symbol: _variant(v) for symbol, v in data["kernels"].items()})
+    kernels = {symbol: _variant(variant) for symbol, variant in data["kernels"].items()}
+    samples = data["samples"] and Samples(**data["samples"])
+    if samples:
+        _require_inside(samples.file, "npz")
+    return Entry(signature, kernels, data["origin"], samples)
 
 
 def _variant(data: Any) -> Variant:

@@ -7,7 +7,8 @@ import zipfile
 
 import numpy as np
 import pytest
-from processes import NO_TVM, run_python
+from operators import EXAMPLES
+from processes import COMMAND, NO_TVM, run_python
 
 import tvmops
 from tvmops.errors import CorruptFileError, UnavailableError
@@ -72,6 +73,15 @@ def test_it_runs_without_tvm_or_nvcc(mixed_bundle):
             print(f"{{value:.4f}} {{gradient[1, 3]:.4f}}")
     """
     assert run_python(NO_TVM, code).splitlines() == ["1.3863 -0.3750"] * 2
+
+
+def test_a_users_operator_is_checked_without_its_source(needs_nvcc, command, tmp_path):
+    source = shutil.copy(EXAMPLES["rms_norm"].rpartition(":")[0], tmp_path / "own.py")
+    words = ["-o", tmp_path, "--target", "cuda:sm_90", "--dtype", "float32"]
+    assert command("build", f"{source}:rms_norm", *words)[0] == 0
+    source.unlink()
+    words = ["check", "--bundle", str(tmp_path), "--device", "cuda", "--emulate"]
+    assert "1 of 1 checks passed on the CUDA emulator" in run_python(NO_TVM, COMMAND.format(words))
 
 
 def test_a_cuda_bundle_refuses_host_arrays(only):

@@ -1,0 +1,13 @@
+"""Every built-in and example operator, as a command names it."""
+
+import re
+from pathlib import Path
+
+from tvmops.ops import BUILT_IN
+
+EXAMPLES = {
+    name: f"{path}:{name}"
+    for path in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+    for name in re.findall(r"^@tvmops\.operator\(.*\ndef (\w+)", path.read_text(), re.MULTILINE)
+}
+EVERY = [*BUILT_IN, *EXAMPLES.values()]

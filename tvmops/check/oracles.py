@@ -1,0 +1,159 @@
+"""Works out what a call should give: from a built-in's NumPy formulas, or a user's declaration."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tvmops.check import limits
+from tvmops.check.case import Case
+from tvmops.check.estimates import Estimate
+from tvmops.check.interpreter import Interpreter
+from tvmops.compiler.bundles import possible
+from tvmops.compiler.declaration import Declared, UserOperator
+from tvmops.compiler.graph import walk
+from tvmops.compiler.program import FAULTS, Program
+from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.dtypes import INDEX, compute_type
+from tvmops.runtime.formulas import evaluate
+from tvmops.runtime.options import check_options, selected
+from tvmops.runtime.place import Shape
+from tvmops.runtime.shapes import match_axes, match_types
+from tvmops.runtime.signature import RESULT, UPSTREAM, gradient_slot, size_slot
+from tvmops.runtime.variant import Variant
+
+Arrays = Mapping[str, np.ndarray]
+Upstream = Callable[[Shape], Any]  # Gives one for a result of that shape.
+
+
+class OutOfRangeError(InvalidArgumentError):
+    """A call that the operator must refuse, since it reads outside an input."""
+
+
+def oracle_for(declared: Declared[...]) -> "Formulas | Unscheduled":
+    return Unscheduled(declared) if isinstance(declared, UserOperator) else Formulas(declared)
+
+
+class Formulas:
+    """A built-in's `reference`, with the terms that its value and its gradients are the sums of."""
+
+    def __init__(self, declared: Declared[...]) -> None:
+        self._signature, self._parts = declared._signature, declared._parts
+
+    @np.errstate(all="ignore")
+    def case(self, inputs: Arrays, options: Mapping[str, Any], upstream_for: Upstream) -> Case:
+        signature, parts = self._signature, self._parts
+        dtype = inputs[signature.leader.name].dtype.name
+        real = compute_type(dtype)
+        arguments: dict[str, Any] = dict.fromkeys(spec.name for spec in signature.inputs)
+        arguments |= _widened(inputs) | check_options(signature, options)
+        result = parts["reference"](**arguments)
+        if signature.is_loss:
+            value = limits.of_loss(result, real)
+        else:
+            terms = parts["value_terms"](**arguments) if "value_terms" in parts else [result]
+            value = limits.of_elements(result, sum(map(np.abs, terms)), dtype, real)
+        upstream = upstream_for(np.shape(result))
+        wide = np.broadcast_to(np.asarray(upstream, np.float64), np.shape(result))
+        gradients = {
+            name: limits.of_elements(
+                sum(terms), sum(map(np.abs, terms)), inputs[name].dtype.name, real
+            )
+            for name, terms in parts["gradient_terms"](wide, **arguments).items()
+            if name in inputs and inputs[name].dtype.kind not in "iu"
+        }
+        return Case(inputs, options, upstream, value, gradients, differenced=True)
+
+
+class Unscheduled:
+    """A user's declaration, interpreted. Its `reference`, if it has one, gives the value."""
+
+    def __init__(self, declared: Declared[...]) -> None:
+        self._declared, self._signature = declared, declared._signature
+        self.traced = functools.cache(self._traced)
+
+    def _traced(self, variant: Variant) -> tuple[tuple[str, ...], Program]:
+        """Return the gradients that a variant can have, and its program with all of them."""
+        floats = tuple(name for name, dtype in variant.types if dtype != INDEX)
+        names = tuple(name for name in self._declared._names if name in floats)
+        fullest = possible(self._declared, [variant, replace(variant, gradients=names)])[-1]
+        return fullest.gradients, self._declared._program(fullest)
+
+    def points(self, variant: Variant, sizes: Mapping[str, Shape], options: Any) -> int:
+        """Return what a call costs, with the real axes behind each named one."""
+        return Interpreter(self.traced(variant)[1], self._scalars(sizes, options)).points()
+
+    def case(self, inputs: Arrays, options: Mapping[str, Any], upstream_for: Upstream) -> Case:
+        signature, values = self._signature, check_options(self._signature, options)
+        types = match_types(signature, {name: array.dtype for name, array in inputs.items()})
+        given, choices = selected(signature, values)
+        variant = Variant(tuple(types.items()), given, (), choices)
+        wrt, program = self.traced(variant)
+        sizes = match_axes(signature, {name: array.shape for name, array in inputs.items()}).axes
+        scalars = self._scalars(sizes, options)
+        shape: Shape = ()
+        for axis in program.outline.result if program.outline else ():
+            named = isinstance(axis, str) and axis in sizes
+            shape += sizes[axis] if named else (evaluate(axis, scalars),)
+        upstream = upstream_for(shape)
+        arrays = _widened({**inputs, UPSTREAM: np.broadcast_to(upstream, shape)})
+        stored = Interpreter(program, scalars).run(arrays)
+        if FAULTS in stored and stored[FAULTS].value > 0:
+            raise OutOfRangeError(f"{signature.name}: it reads outside an input.")
+
+        def exact(found: Estimate, shape: Shape, dtype: str) -> limits.Exact:
+            real = variant.compute_type
+            with np.errstate(over="ignore"):
+                magnitude = np.fmax(found.terms, found.error / limits.ELEMENT_TOLERANCE[real])
+            value, magnitude = found.value.reshape(shape), magnitude.reshape(shape)
+            return limits.of_elements(value, magnitude, dtype, real)
+
+        result = stored[RESULT]
+        if "reference" in self._declared._parts:
+            reference = self._reference(arrays, sizes, values, result.value.shape)
+            result = replace(result, value=reference)
+        gradients = {n: exact(stored[gradient_slot(n)], inputs[n].shape, types[n]) for n in wrt}
+        # Rounding to 16 bits makes a staircase, whose slope is not the gradient that passes it.
+        smooth = all(node.op != "rounded" for node in walk([program.stores[0].value]))
+        value = exact(result, shape, variant.dtype)
+        return Case(inputs, options, upstream, value, gradients, differenced=smooth)
+
+    def _scalars(self, sizes: Mapping[str, Shape], options: Mapping[str, Any]) -> dict[str, Any]:
+        flat = {size_slot(axis): math.prod(real) for axis, real in sizes.items()}
+        return flat | check_options(self._signature, options)
+
+    def _reference(
+        self, arrays: Arrays, sizes: Mapping[str, Shape], options: Mapping[str, Any], shape: Shape
+    ) -> Any:
+        """Call the reference on arrays as the body sees them, with one axis for a starred one."""
+        name, specs = self._signature.name, self._signature.inputs
+        flat = {
+            spec.name: arrays[spec.name].reshape([math.prod(sizes[a]) for a in spec.axes]).copy()
+            for spec in specs
+            if spec.name in arrays
+        }
+        found = ", ".join(f"{key} of shape {array.shape}" for key, array in flat.items())
+        ordered = [flat.get(spec.name) for spec in specs if not spec.keyword]
+        keywords = {spec.name: flat.get(spec.name) for spec in specs if spec.keyword}
+        try:
+            with np.errstate(all="ignore"):
+                result = self._declared._parts["reference"](*ordered, **keywords, **options)
+            result = np.asarray(result, np.float64)
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"{name}: for {found}, its reference raised {type(error).__name__}: "
+                f"{str(error).rstrip('.')}."
+            ) from error
+        if result.shape != shape:
+            raise InvalidArgumentError(
+                f"{name}: for {found}, its reference gives shape {result.shape}, but the "
+                f"declaration gives {shape}."
+            )
+        return result
+
+
+def _widened(arrays: Arrays) -> dict[str, Any]:
+    return {n: a if a.dtype.kind in "iu" else a.astype(np.float64) for n, a in arrays.items()}

@@ -1,0 +1,42 @@
+"""`check_operator` itself."""
+
+from typing import Any
+
+from tvmops.check.gradients.settings import is_integer
+from tvmops.compiler.transform import transform
+from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.cuda.places import find_gpu
+from tvmops.runtime.operator import Operator
+
+NOT_FOR_TRANSFORM = (
+    "transform: it has no kernels of its own, only those of each function that it is given. "
+    "Declare the function with @tvmops.operator, and name that operator instead."
+)
+
+
+def check_operator(op: Operator[Any], *, device: str = "cpu", seed: int = 0) -> None:
+    """Run all that `tvmops check` does on a built-in, a user's or a bundle's operator.
+
+    In each type, values and gradients are compared with the reference, or else with the declaration
+    as it is written, and float64 gradients with finite differences. A wrong gradient raises
+    `GradientError`, and a wrong value another `tvmops.Error` that is also an `AssertionError`.
+    A number with no default is taken to be 0.5, or 2 if it is an int.
+    """
+    from tvmops.check.suite import Suite  # Here, so that `import tvmops` stays quick.
+
+    if op is transform:  # type: ignore[comparison-overlap]
+        raise InvalidArgumentError(NOT_FOR_TRANSFORM)
+    for name, value, valid, expected in (
+        ("op", op, isinstance(op, Operator), "a tvmops operator"),
+        ("device", device, device in ("cpu", "cuda"), '"cpu" or "cuda"'),
+        ("seed", seed, is_integer(seed) and seed >= 0, "an integer, 0 or more"),
+    ):
+        if not valid:
+            raise InvalidArgumentError(
+                f"check_operator: {name} is {value!r}, but must be {expected}."
+            )
+    suite = Suite(op, find_gpu(op.__name__) if device == "cuda" else None, seed)
+    for group in suite.groups:
+        for failure in suite.run(group).failures:
+            failure.add_note(" ".join([f"The seed is {seed}.", *suite.notes]))
+            raise failure

@@ -1,0 +1,78 @@
+"""What to do when a bundle lacks a variant: mostly, the command that would build it."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from tvmops.runtime.broadcasting import places_in
+from tvmops.runtime.dtypes import INDEX
+from tvmops.runtime.manifest import Entry, Manifest
+from tvmops.runtime.processor import portable_levels
+from tvmops.runtime.signature import Signature
+from tvmops.runtime.variant import Variant
+
+
+def for_missing(manifest: Manifest, folder: Path, entry: Entry, wanted: Variant) -> str:
+    """Return the message for a call that none of an operator's kernels serves."""
+    signature, held = entry.signature, list(entry.kernels.values())
+    if all(places_in(wanted.pattern, variant.pattern) is None for variant in held):
+        first = signature.inputs[0].name
+        return (
+            f"{signature.name}: no bundle has a kernel for arrays that broadcast in this way. "
+            f"{first} must have the result's shape, in at most eight axes: expand it first, or "
+            f"call tvmops.{signature.name}, which compiles what it needs."
+        )
+    lack = f"{signature.name}: the bundle has no kernel for {wanted}."
+    flags = _flags(signature, wanted)
+    if entry.origin and flags <= {flag for variant in held for flag in _flags(signature, variant)}:
+        # The build tried this variant, and left it out.
+        forward = replace(wanted, gradients=(), wide_upstream=False)
+        if any(variant.serves(forward, signature) for variant in held):
+            return f"{lack} Its declaration does not provide that gradient."
+        return f"{lack} Its declaration refuses these inputs and options together."
+    command = _command(manifest, folder, flags)
+    types = dict.fromkeys(variant.dtype for variant in held)
+    if any(set(wanted.types) <= set(variant.types) for variant in held):
+        return f"{lack} To include it, run `{command}`."
+    return (
+        f"{lack} Convert the arrays to a type that it has ({', '.join(types)}), or to include "
+        f"this one, run `{command}`."
+    )
+
+
+def build_command(manifest: Manifest, folder: Path, dtype: str) -> str:
+    """Return the command that builds a bundle again, with one more type."""
+    return _command(manifest, folder, {("--dtype", dtype)})
+
+
+def _command(manifest: Manifest, folder: Path, more: set[tuple[str, str]]) -> str:
+    flags = more.union(
+        *(
+            _flags(e.signature, variant)
+            for e in manifest.operators
+            for variant in e.kernels.values()
+        )
+    )
+    held, portable = {module.target for module in manifest.modules}, set(portable_levels())
+    if held != portable:
+        targets = held - portable | {"cpu"} if held >= portable else held
+        flags |= {("--target", target) for target in targets}
+    names = [entry.origin or entry.signature.name for entry in manifest.operators]
+    words = [word for flag in sorted(flags) for word in flag]
+    return shlex.join(["tvmops", "build", *names, "-o", str(folder), *words])
+
+
+def _flags(signature: Signature, variant: Variant) -> set[tuple[str, str]]:
+    """Return the flags with which a build includes a variant."""
+    tables = {spec.name for spec in signature.inputs if spec.neutral}
+    floats = {n: dtype for n, dtype in variant.types[1:] if dtype != INDEX and n not in tables}
+    # With no flag, the other inputs all have the first one's type, or all its compute type.
+    usual = variant.dtype if variant.dtype in floats.values() else variant.compute_type
+    flags = {("--dtype", variant.dtype)}
+    flags |= {("--with", f"{name}:{dtype}") for name, dtype in floats.items() if dtype != usual}
+    options = {option.name: option for option in signature.options}
+    for name, value in variant.choices:
+        if isinstance(value, str) and value not in (options[name].default, *options[name].choices):
+            plain = value.isidentifier() and value != "None"
+            flags.add(("--set", f"{name}={value if plain else repr(value)}"))
+    return flags
