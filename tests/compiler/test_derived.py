@@ -530,6 +530,34 @@ def test_normalisation(op, axis):
         assert_like_torch(op, reference, *arrays)
 
 
+def test_a_long_chain_of_reductions_is_derived_in_reasonable_time():
+    def balanced(x):
+        rows = of_rows(te.sum, x)
+        columns = of_columns(te.sum, x, lambda k, c, value: value / rows[k])
+        return te.compute(x.shape, lambda r, c: x[r, c] / rows[r] / columns[c])
+
+    @tvmops.operator(x="rows cols")
+    def sinkhorn(x):
+        for _ in range(8):
+            x = balanced(x)
+        return x
+
+    assert len(nests(gradient_program(sinkhorn, "x", x="float64"))) < 40
+
+
+def test_the_gradient_of_a_convolution_sums_over_the_window():
+    @tvmops.operator(x="n", w="window")
+    def convolved(x, w):
+        def element(i):
+            return over(te.sum, w.shape[0], lambda k: x[i + k] * w[k])
+
+        return te.compute((x.shape[0] - w.shape[0] + 1,), element)
+
+    assert_like_torch(convolved, lambda x, w: x.unfold(0, 3, 1) @ w, normal(40), normal(3))
+    gradient = gradient_program(convolved, "x", x="float64", w="float64").stores[1].value
+    assert {n.args[1].extent.data for n in walk([gradient]) if n.is_reduction} == {"#window"}
+
+
 def test_matmul():
     @tvmops.operator(a="m k", b="k n")
     def matmul(a, b):

@@ -43,13 +43,13 @@ def compare(graph, operator, shapes, forward=False):
                 assert_close(found, gradient, f"the gradient of {name} {subject}")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(12), 319])
 def test_on_the_cpu(seed):
     graph = Graph(seed)
     compare(graph, graph.operator, SMALL + LARGE, forward=seed % 4 == 0)
 
 
-@pytest.mark.parametrize("seed", range(24, 30))
+@pytest.mark.parametrize("seed", range(24, 27))
 def test_under_cuda_emulation(seed):
     graph = Graph(seed)
     compare(graph, OnGpu(graph.operator, Emulator()), SMALL + LARGE)

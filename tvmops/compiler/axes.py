@@ -9,23 +9,24 @@ from tvmops.compiler.graph import FALSE, TRUE, Node, axis, cast, make, reduce, w
 
 def rename(node: Node, meanings: Mapping[Node, Node]) -> Node:
     """Replace free axes by index expressions, all at once. A reduction keeps its own apart."""
-    done: dict[Node, Node] = {}
+    # One for all the reductions: in a chain of them, each holds those before it many times over.
+    done: dict[tuple[Node, frozenset[tuple[Node, Node]]], Node] = {}
 
-    def visit(node: Node) -> Node:
-        if node.axes.isdisjoint(meanings):
-            return node
-        if node.op == "axis":
-            return meanings[node]
-        if node not in done and node.is_reduction:
+    def visit(node: Node, meanings: Mapping[Node, Node]) -> Node:
+        changes = {a: meanings[a] for a in node.axes if meanings.get(a, a) is not a}
+        if not changes or node.op == "axis":
+            return changes.get(node, node)
+        key = node, frozenset(changes.items())
+        if key not in done and node.is_reduction:
             body, along = node.args
-            inner = {a: meanings.get(a, a) for a in node.axes}
-            own = axis(along.extent, {a for index in inner.values() for a in index.axes})
-            done[node] = reduce(node.op, rename(body, {**inner, along: own}), own)
-        elif node not in done:
-            done[node] = make(node.op, node.dtype, tuple(map(visit, node.args)), node.data)
-        return done[node]
+            own = axis(along.extent, {b for a in node.axes for b in changes.get(a, a).axes})
+            done[key] = reduce(node.op, visit(body, {**changes, along: own}), own)
+        elif key not in done:
+            args = tuple([visit(arg, changes) for arg in node.args])
+            done[key] = make(node.op, node.dtype, args, node.data)
+        return done[key]
 
-    return visit(node)
+    return visit(node, meanings)
 
 
 def in_memory_order(axes: Iterable[Node], root: Node) -> list[Node]:

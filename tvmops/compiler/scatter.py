@@ -2,7 +2,7 @@
 
 from tvmops.compiler.adjoint import Adjoint
 from tvmops.compiler.axes import rename
-from tvmops.compiler.graph import TRUE, Node, axes_of, axis, const
+from tvmops.compiler.graph import TRUE, Node, axes_of, axis, const, walk
 
 
 def scattered(load: Node, adjoint: Adjoint) -> Adjoint:
@@ -21,7 +21,9 @@ def scattered(load: Node, adjoint: Adjoint) -> Adjoint:
     free = list(apart.values())
     while pending:
         target, index = pending.pop(0)
-        own = next((a for a in reversed(free) if _linear(index, a)), None)
+        # The others are summed over, so solve for one that grows with the array, not a window's.
+        linear = [a for a in reversed(free) if _linear(index, a)]
+        own = max(linear, key=lambda a: target.extent in walk([a.extent]), default=None)
         if own is None:
             adjoint = Adjoint(adjoint.live & target.equals(index), adjoint.factors)
             continue
