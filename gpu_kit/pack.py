@@ -31,14 +31,16 @@ def requirements() -> list[str]:
 
 def copy_bundle(bundle: Path, to: Path) -> None:
     load(bundle)  # This verifies each module's checksum.
-    modules = manifest.read(bundle / manifest.FILE_NAME).modules
+    contents = manifest.read(bundle / manifest.FILE_NAME)
+    modules = contents.modules
     if {module.target.startswith("cuda") for module in modules} != {True, False}:
         sys.exit(
             f"gpu-kit: {bundle} has code for {', '.join(m.target for m in modules)}, but needs "
             "both CPU and CUDA modules. Build it with `--target cpu --target cuda`."
         )
     to.mkdir(parents=True)
-    for name in (manifest.FILE_NAME, *(module.file for module in modules)):
+    samples = [entry.samples.file for entry in contents.operators if entry.samples]
+    for name in (manifest.FILE_NAME, *(module.file for module in modules), *samples):
         shutil.copy(bundle / name, to)
 
 
