@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tvmops.compiler.graph import FALSE, Node
+from tvmops.compiler.graph import FALSE, TRUE, Node
 from tvmops.compiler.nests import nests
 from tvmops.compiler.program import Program
+from tvmops.schedules.knobs import RULE, Knobs
 
 S = TypeVar("S")
 
@@ -15,11 +16,13 @@ S = TypeVar("S")
 class Schedule(Generic[S]):
     """Steps that compute a nest, for the run-time sizes at which `condition` holds.
 
-    If it `does_across`, the next nest is then done as well.
+    Unless tuning names the rule, it runs only where it is also `preferred`. If it `does_across`,
+    the next nest is then done as well.
     """
 
     condition: Node
     steps: Sequence[S]
+    preferred: Node = TRUE
     does_across: bool = False
 
 
@@ -34,16 +37,24 @@ class Choice(Generic[S]):
 
 
 def choose(
-    program: Program, rules: Mapping[str, Callable[..., Schedule[S] | None]], *settings: object
+    program: Program,
+    rules: Mapping[str, Callable[..., Schedule[S] | None]],
+    *machine: object,
+    knobs: Knobs | None = None,
 ) -> list[Choice[S]]:
     """At run time, the first rule whose condition holds does a nest's work."""
+    knobs = knobs or Knobs()
+    named = knobs.settings.get(RULE)
     choices, done = [], FALSE
     for nest in nests(program):
         remaining, done = ~done, FALSE
-        for name, rule in rules.items():
-            if remaining is not FALSE and (schedule := rule(nest, *settings)):
-                active = remaining & schedule.condition
-                choices += [Choice(name, schedule.condition, active, s) for s in schedule.steps]
-                remaining &= ~schedule.condition
-                done |= active if schedule.does_across else FALSE
+        for name in sorted(rules, key=lambda name: name != named):
+            if remaining is FALSE or not (schedule := rules[name](nest, *machine, knobs.of(name))):
+                continue
+            preferred = TRUE if name == named else schedule.preferred
+            condition = knobs.specialised(schedule.condition & preferred)
+            if (active := remaining & condition) is not FALSE:
+                choices += [Choice(name, condition, active, step) for step in schedule.steps]
+            remaining &= ~condition
+            done |= active if schedule.does_across else FALSE
     return choices

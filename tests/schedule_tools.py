@@ -64,7 +64,7 @@ class Scheduled(Operator):
         super().__init__(declared._signature)
         self._how, self._declared, self._kernels = (machine, level, rules), declared, {}
 
-    def _kernel(self, variant, gpu):
+    def _kernel(self, variant, extent, gpu):
         if variant not in self._kernels:
             traced = self._declared._program(variant)
             served = replace(variant, outline=traced.outline)

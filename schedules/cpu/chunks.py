@@ -34,6 +34,7 @@ class Chunks:
     row: Node | None
     along: Node
     how: Sweep
+    size: int = CHUNK
 
     @property
     def _outer(self) -> tuple[Node, ...]:
@@ -45,7 +46,7 @@ class Chunks:
 
     @property
     def _chunk(self) -> Node:
-        return axis(ceil_div(self.along.extent, CHUNK), (*self._outer, self.along))
+        return axis(ceil_div(self.along.extent, self.size), (*self._outer, self.along))
 
     def each_chunk(
         self, body: Callable[[CpuEmitter, tuple[Node, Node]], None], depth: Operand = 1
@@ -56,8 +57,8 @@ class Chunks:
         def task(emit: CpuEmitter, number: Node) -> None:
             self._go_to(emit, number // count)
             emit.bind(self._chunk, number % count)
-            begin = self._chunk * CHUNK
-            body(emit, (begin, minimum(begin + CHUNK, self.along.extent)))
+            begin = self._chunk * self.size
+            body(emit, (begin, minimum(begin + self.size, self.along.extent)))
 
         return Step(self._rows * count, self._rows * self.along.extent * depth, task)
 

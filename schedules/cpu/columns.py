@@ -3,7 +3,7 @@
 Each block of rows adds into a row of its own, and those are then added in order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tvmops.compiler.graph import (
@@ -79,7 +79,7 @@ class Blocks:
         return Chunks(None, self.column, self._how).each_chunk(chunk, self.block.extent)
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
+def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
     if not is_columns(nest.stores[0]):
         return None
     blocks, how = Blocks(nest.stores, machine), Sweep(machine.lanes)

@@ -28,6 +28,7 @@ from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_
 from tvmops.schedules.memory import address_of, in_bounds, offset, step_of
 
 CACHE_LINE = 64
+SECOND_LEVEL = 2  # LLVM's number for that cache, in a prefetch.
 THREAD = argument("@thread")  # In a step: which thread this is.
 THREADS = argument("@threads")  # In a temporary's shape: the most threads that a step may have.
 
@@ -193,13 +194,22 @@ class CpuEmitter(Emitter):
             new = tirx.if_then_else(self.expr(span.stale > 0), kept, new)
         self.add(tirx.BufferStore(view, new, [place]))
 
-    def prefetch(self, buffer: Buffer, at: tuple[Node, ...], ahead: Node, count: int) -> None:
-        """Ask for `count` elements, `ahead` of the one `at`, in the second-level cache."""
+    def prefetch(
+        self,
+        buffer: Buffer,
+        at: tuple[Node, ...],
+        ahead: Node,
+        count: int,
+        locality: int = SECOND_LEVEL,
+    ) -> None:
+        """Ask for `count` elements, `ahead` of the one `at`, to be brought into the cache."""
         start = self._locate(buffer, at)[0] + ahead * step_of(buffer)
         view = self._view(buffer)
         for line in range(0, count, CACHE_LINE * 8 // view.ty.dtype.dtype.bits):
             place = tirx.address_of(tirx.BufferLoad(view, [self.expr(start + line)]))
-            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, 2, 1)))
+            self.add(
+                tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, locality, 1))
+            )
 
     def _read(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
         return intern("read", _storage(buffer), self._locate(buffer, indices), buffer)

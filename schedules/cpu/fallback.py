@@ -1,6 +1,6 @@
 """Any nest at all, in scalar loops, with threads sharing the outermost one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tvmops.compiler.graph import TRUE, Node, const, maximum, walk
@@ -14,7 +14,7 @@ from tvmops.schedules.cpu.sweep import Sweep, sweep
 from tvmops.schedules.rows import as_rows
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule[Step]:
+def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
     outer, rows = nest.stores[0].axes[:1], as_rows(nest)
 
     def task(emit: CpuEmitter, number: Node) -> None:

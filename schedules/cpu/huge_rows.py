@@ -1,11 +1,12 @@
 """A few huge rows: threads share each row, one pass at a time, and keep nothing of its size."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from tvmops.compiler.graph import Node, Store, load
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.cpu.chunks import Chunks
+from tvmops.schedules.cpu.chunks import CHUNK, Chunks
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.schedule import Machine, Step
@@ -17,18 +18,18 @@ LONG_ROW = 1 << 16  # A shorter row is done before the threads have met between 
 LONGEST_WHOLE_ROW = 1 << 18  # This bounds the wide rule's scratch memory, a row for each thread.
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
+def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
     rows = as_rows(nest)
     if rows is None:
         return None
-    how = Sweep(machine.lanes, machine.unroll)
-    chunks = Chunks(rows.row, rows.column, how)
+    how = Sweep(machine.lanes, machine.tuned(knobs).unroll)
+    chunks = Chunks(rows.row, rows.column, how, knobs.get("chunk", CHUNK))
     (needed, live), *others = rows.cases()
     # Single elements are read before any thread writes a result over them.
     gathers, live = live.set_aside(live.gathers)
     steps = [chunks.each_row(lambda emit: emit.store_cases([(needed, gathers)]))] if gathers else []
     while groups := reduction_groups(live.nodes):
-        parked = _parked_in_result(live) if len(groups) == 1 else []
+        parked = _parked_in_result(live) if len(groups) == 1 and knobs.get("save", 1) else []
         stores, live = live.set_aside(groups[0])
         steps += chunks.reduce(stores, needed, parked)
         live = live.replacing({store.value: load(store.buffer, store.axes) for store in parked})
@@ -47,7 +48,7 @@ def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
         steps.append(chunks.each_chunk(finish_chunk))
     columns = rows.column.extent
     huge = (columns > LONGEST_WHOLE_ROW) | ((columns >= LONG_ROW) & (rows.row.extent < FEW_ROWS))
-    return Schedule(rows.inner.equals(1) & huge, steps)
+    return Schedule(rows.inner.equals(1), steps, huge)
 
 
 def _parked_in_result(rows: Rows) -> list[Store]:

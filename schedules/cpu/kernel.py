@@ -3,6 +3,7 @@
 compiler/launcher.c describes the function's interface, and calls it.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from tvm import ir, tirx
@@ -22,8 +23,9 @@ _BEGIN, _END = argument("@begin"), argument("@end")
 
 
 class _Function:
-    def __init__(self, slots: tuple[str, ...]) -> None:
+    def __init__(self, slots: tuple[str, ...], known: Mapping[Node, Node]) -> None:
         self.slots = slots
+        self.known = {node: index(value.data) for node, value in known.items()}
         self.arguments, self.table = flat_buffer("arguments", INDEX), flat_buffer("table", INDEX)
         self.pointers = [tirx.Var(n, pointer_type(INDEX)) for n in ("argument_data", "table_data")]
         self.numbers = [tirx.Var(name, INDEX) for name in ("step", "begin", "end", "thread")]
@@ -41,7 +43,8 @@ class _Function:
             return tirx.BufferLoad(self.arguments, [index(self.slots.index(name))])
 
         _, begin, end, thread = self.numbers
-        return CpuEmitter({_BEGIN: begin, _END: end, THREAD: thread, THREADS: thread}, word)
+        given = {_BEGIN: begin, _END: end, THREAD: thread, THREADS: thread}
+        return CpuEmitter(given | self.known, word)
 
     def step(self, choice: Choice[Step]) -> Any:
         emit = self.emitter(choice.active)
@@ -65,9 +68,11 @@ class _Function:
         return emit.body()
 
 
-def function(program: Program, choices: list[Choice[Step]]) -> Any:
-    """Return the kernel as a low-level TVM function."""
-    parts = _Function(program.slots)
+def function(
+    program: Program, choices: list[Choice[Step]], known: Mapping[Node, Node] | None = None
+) -> Any:
+    """Return the kernel as a low-level TVM function, with the `known` sizes as constants."""
+    parts = _Function(program.slots, known or {})
     bodies = dict(enumerate(parts.step(choice) for choice in choices))
     bodies[-1] = parts.plan(choices)
     done = tirx.Return(tirx.IntImm("int32", 0))

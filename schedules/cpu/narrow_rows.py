@@ -1,5 +1,7 @@
 """Narrow rows: each lane takes a row, so that no vector is part empty or needs folding."""
 
+from collections.abc import Mapping
+
 from tvmops.compiler.graph import Node
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
@@ -12,21 +14,27 @@ from tvmops.schedules.rows import as_rows, reduction_groups
 
 # From here on, gathering a column costs more than the wide rule's folding.
 MOST_COLUMNS = 96
+LONGEST_PLAIN_SUM = 128  # This rule does not compensate its sums.
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
+def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
     rows = as_rows(nest)
     if rows is None:
         return None
-    count = rows.row.extent
+    count, columns, lanes = (
+        rows.row.extent,
+        rows.column.extent,
+        machine.lanes * knobs.get("vectors", 1),
+    )
+    # A column is gathered one element at a time, so loads are saved too.
+    saved = {*["load"] * knobs.get("save_loads", 1), *(FUNCTIONS if knobs.get("save", 1) else ())}
 
     def task(emit: CpuEmitter, number: Node) -> None:
         emit.assume_flat_rows()
-        with vectors_of_task(emit, rows.row, number, count, machine.lanes) as span:
+        with vectors_of_task(emit, rows.row, number, count, lanes) as span:
             emit.enter(span)
-            # A column is gathered one element at a time, so loads are saved too.
-            RowBody(Sweep(short=True), {"load", *FUNCTIONS}).emit(emit, rows)
+            RowBody(Sweep(short=True), saved).emit(emit, rows)
 
+    condition = rows.inner.equals(1) & (columns <= LONGEST_PLAIN_SUM) & (count >= lanes)
     most = MOST_COLUMNS if reduction_groups(rows.nodes) else machine.lanes - 1
-    condition = rows.inner.equals(1) & (rows.column.extent <= most) & (count >= machine.lanes)
-    return Schedule(condition, [Step(count // machine.lanes, rows.elements * 2, task)])
+    return Schedule(condition, [Step(count // lanes, rows.elements * 2, task)], columns <= most)

@@ -1,6 +1,6 @@
 """What a CPU rule is given, and what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tvmops.compiler.graph import Node
@@ -16,6 +16,11 @@ class Machine:
     lanes: int
     unroll: int
 
+    def tuned(self, knobs: Mapping[str, int]) -> "Machine":
+        return Machine(
+            max(self.lanes >> knobs.get("halved", 0), 2), knobs.get("unroll", self.unroll)
+        )
+
 
 @dataclass(frozen=True)
 class Step:
@@ -29,4 +34,4 @@ class Step:
     body: Callable[[CpuEmitter, Node], None]
 
 
-Rule = Callable[[Nest, Machine], Schedule[Step] | None]
+Rule = Callable[[Nest, Machine, Mapping[str, int]], Schedule[Step] | None]

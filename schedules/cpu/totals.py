@@ -1,5 +1,7 @@
 """Reductions to one number, such as the sum of a loss's rows."""
 
+from collections.abc import Mapping
+
 from tvmops.compiler.graph import TRUE
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
@@ -8,7 +10,7 @@ from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
+def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
     first = nest.stores[0]
     if first.axes or not first.value.is_reduction:
         return None

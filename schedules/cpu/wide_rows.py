@@ -1,12 +1,13 @@
 """Wide rows: a thread takes whole rows, with vectors along each, and reads memory once."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tvmops.compiler.graph import Node, const
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.columns import Blocks
-from tvmops.schedules.cpu.emitter import CpuEmitter, Span
+from tvmops.schedules.cpu.emitter import SECOND_LEVEL, CpuEmitter, Span
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.row_body import RowBody
 from tvmops.schedules.cpu.schedule import Machine, Step
@@ -14,18 +15,24 @@ from tvmops.schedules.cpu.sweep import Sweep
 from tvmops.schedules.rows import as_rows
 
 
-def schedule(nest: Nest, machine: Machine) -> Schedule[Step] | None:
+def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
     rows = as_rows(nest)
     if rows is None:
         return None
 
-    def fetch_next(emit: CpuEmitter, span: Span) -> None:
-        for stream in rows.streams:
-            emit.prefetch(stream.data, stream.args, rows.column.extent, span.lanes)
-        for store in rows.element_stores:
-            emit.prefetch(store.buffer, store.axes, const(0), span.lanes)
+    machine = machine.tuned(knobs)
+    inputs, results = (
+        knobs.get(name, SECOND_LEVEL + 1) for name in ("fetch_inputs", "fetch_results")
+    )
 
-    body = RowBody(Sweep(machine.lanes, machine.unroll, overlap=True), FUNCTIONS, fetch_next)
+    def fetch_next(emit: CpuEmitter, span: Span) -> None:
+        for stream in rows.streams if inputs else ():
+            emit.prefetch(stream.data, stream.args, rows.column.extent, span.lanes, inputs - 1)
+        for store in rows.element_stores if results else ():
+            emit.prefetch(store.buffer, store.axes, const(0), span.lanes, results - 1)
+
+    saved = FUNCTIONS if knobs.get("save", 1) else ()
+    body = RowBody(Sweep(machine.lanes, machine.unroll, overlap=True), saved, fetch_next)
     condition = rows.inner.equals(1) & (rows.column.extent >= machine.lanes)
 
     def one_row(emit: CpuEmitter, row: Node) -> None:

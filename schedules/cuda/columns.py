@@ -4,7 +4,7 @@ The rows are dealt to parts in turn, so that neighbouring threads read neighbour
 width. A second launch adds each column's parts in order, with no atomics.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tvmops.compiler.graph import TRUE, Node, apply, axis, ceil_div, const, load, maximum, minimum
 from tvmops.compiler.nests import Nest, is_columns
@@ -21,7 +21,7 @@ ENOUGH_THREADS = 1 << 18  # To fill a large chip.
 TILE = 8  # The rows that a thread has in flight at once.
 
 
-def schedule(nest: Nest) -> Schedule[Launch] | None:
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     if not is_columns(nest.stores[0]):
         return None
     row, (column,), group = nest.values[0].args[1], nest.stores[0].axes, Group(nest.values)

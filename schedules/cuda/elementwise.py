@@ -1,19 +1,23 @@
 """Stores with no reduction, along one long axis."""
 
+from collections.abc import Mapping
+
 from tvmops.compiler.graph import TRUE, walk
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.cuda.schedule import Launch
+from tvmops.schedules.cuda.schedule import WARP, Launch
 from tvmops.schedules.cuda.segments import SEGMENT, Segments
-from tvmops.schedules.cuda.stretch import Traffic
 from tvmops.schedules.rows import as_rows
 
 
-def schedule(nest: Nest) -> Schedule[Launch] | None:
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     axes, rows = nest.stores[0].axes, as_rows(nest)
     uniform = len(axes) in (1, 2) and all(store.axes == axes for store in nest.stores)
     if not uniform or any(node.is_reduction for node in walk(nest.values)):
         return None
+    launch = Segments.tuned(axes, nest.stores, knobs).store([(TRUE, nest.stores)])
+    if rows is None:
+        return Schedule(TRUE, [launch])
     # Short rows are left to the rule that gives a block several.
-    condition = TRUE if rows is None else rows.inner.equals(1) & (rows.column.extent >= SEGMENT)
-    return Schedule(condition, [Segments(Traffic(axes, nest.stores)).store([(TRUE, nest.stores)])])
+    long = rows.column.extent >= SEGMENT
+    return Schedule(rows.inner.equals(1) & (rows.column.extent >= WARP), [launch], long)

@@ -1,6 +1,6 @@
 """Any nest at all, with a thread for each point of the outermost loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tvmops.compiler.graph import TRUE, Node, ceil_div, const
@@ -16,7 +16,7 @@ from tvmops.schedules.online import Group
 THREADS = const(128)
 
 
-def schedule(nest: Nest) -> Schedule[Launch]:
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch]:
     outer = nest.stores[0].axes[:1]
     count = outer[0].extent if outer else const(1)
 

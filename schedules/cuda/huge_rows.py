@@ -1,13 +1,13 @@
 """Huge rows: several blocks share each, with a launch for each pass over it."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import CudaEmitter
-from tvmops.schedules.cuda.schedule import Launch
+from tvmops.schedules.cuda.schedule import WARP, Launch
 from tvmops.schedules.cuda.segments import Segments
-from tvmops.schedules.cuda.stretch import Traffic
 from tvmops.schedules.online import groups
 from tvmops.schedules.rows import as_rows
 
@@ -16,12 +16,12 @@ LONG_ROW = 1 << 16
 LONGEST_WHOLE_ROW = 1 << 18  # This bounds the terms that a thread adds in the compute type.
 
 
-def schedule(nest: Nest) -> Schedule[Launch] | None:
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     rows = as_rows(nest)
     if rows is None or not groups(rows.nodes):
         return None
     (needed, live), *others = rows.cases()
-    segments = Segments(Traffic((rows.row, rows.column), rows.stores))
+    segments = Segments.tuned((rows.row, rows.column), rows.stores, knobs)
     launches = []
     while passes := groups(live.nodes):
         last = len(passes) == 1
@@ -37,4 +37,4 @@ def schedule(nest: Nest) -> Schedule[Launch] | None:
         launches.append(segments.store([(c, case.element_stores) for c, case in cases]))
     columns = rows.column.extent
     huge = (columns > LONGEST_WHOLE_ROW) | ((columns >= LONG_ROW) & (rows.row.extent < FEW_ROWS))
-    return Schedule(rows.inner.equals(1) & huge, launches)
+    return Schedule(rows.inner.equals(1) & (columns >= WARP), launches, huge)

@@ -1,6 +1,6 @@
 """Turns the rules' launches into TVM functions, and into the data that says how to launch them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm import ir, tirx
@@ -16,12 +16,16 @@ from tvmops.schedules.memory import size_in_bytes
 _ALIGNMENT = 256
 
 
-def kernels(choices: Sequence[Choice[Launch]]) -> tuple[dict[str, Any], Description]:
-    """Return each kernel by name, and their description."""
+def kernels(
+    choices: Sequence[Choice[Launch]], known: Mapping[Node, Node] | None = None
+) -> tuple[dict[str, Any], Description]:
+    """Return each kernel by name, and their description. The `known` sizes are constants."""
     functions, emitters = {}, []
     used: dict[Buffer, Node] = {}
     for number, choice in enumerate(choices):
         emit = CudaEmitter()
+        for node, value in (known or {}).items():
+            emit.bind(node, value)
         choice.step.body(emit, BLOCK)
         for node in emit.parameters:
             if node.op == "address" and node.data.temporary:

@@ -1,6 +1,6 @@
 """What a CUDA rule returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tvmops.compiler.graph import Node, const
@@ -25,4 +25,4 @@ class Launch:
     shared_bytes: Node = field(default_factory=lambda: const(0))
 
 
-Rule = Callable[[Nest], Schedule[Launch] | None]
+Rule = Callable[[Nest, Mapping[str, int]], Schedule[Launch] | None]

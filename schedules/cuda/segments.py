@@ -1,6 +1,6 @@
 """Shares a long axis among blocks. Their partial results are added in order, with no atomics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvmops.compiler.graph import TRUE, Node, Store, axis, ceil_div, const, load, maximum, minimum
@@ -13,8 +13,7 @@ from tvmops.schedules.cuda.team import Team
 from tvmops.schedules.online import Group
 
 SEGMENT = 16384
-THREADS = const(256)
-BLOCK = Team(THREADS, const(1))
+THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,19 @@ class Segments:
     """The segments of the last of the traffic's axes, for each point of the row axis if any."""
 
     traffic: Traffic
+    size: int = SEGMENT
+    threads: int = THREADS
+
+    @staticmethod
+    def tuned(
+        axes: tuple[Node, ...], stores: Sequence[Store], knobs: Mapping[str, int]
+    ) -> "Segments":
+        traffic = Traffic(axes, stores, tile_bytes=knobs.get("tile_bytes"))
+        return Segments(traffic, knobs.get("segment", SEGMENT), knobs.get("block", THREADS))
+
+    @property
+    def _block(self) -> Team:
+        return Team(const(self.threads), const(1))
 
     @property
     def _outer(self) -> tuple[Node, ...]:
@@ -33,7 +45,7 @@ class Segments:
 
     @property
     def _segment(self) -> Node:
-        count = maximum(ceil_div(self.traffic.axes[-1].extent, SEGMENT), 1)
+        count = maximum(ceil_div(self.traffic.axes[-1].extent, self.size), 1)
         return axis(count, self.traffic.axes)
 
     def each_segment(self, body: Callable[[CudaEmitter, Stretch], None]) -> Launch:
@@ -42,13 +54,15 @@ class Segments:
         def task(emit: CudaEmitter, number: Node) -> None:
             self._go_to(emit, number // count)
             emit.bind(self._segment, number % count)
-            begin = self._segment * SEGMENT
+            begin = self._segment * self.size
             body(
                 emit,
-                Stretch(emit, self.traffic, (begin, minimum(begin + SEGMENT, extent)), BLOCK),
+                Stretch(
+                    emit, self.traffic, (begin, minimum(begin + self.size, extent)), self._block
+                ),
             )
 
-        return Launch(self._rows * count, THREADS, task)
+        return Launch(self._rows * count, self._block.size, task)
 
     def reduce(
         self, group: Group, finish: Callable[[CudaEmitter], None], needed: Node = TRUE
@@ -66,17 +80,19 @@ class Segments:
         def reduce_segment(emit: CudaEmitter, stretch: Stretch) -> None:
             fold = Fold(emit, group)
             stretch.reduce(fold, needed)
-            conclude(emit, fold.finish(BLOCK, whole_row=False), lambda: emit.store(*parts.values()))
+            conclude(
+                emit, fold.finish(self._block, whole_row=False), lambda: emit.store(*parts.values())
+            )
 
         def combine(emit: CudaEmitter, number: Node) -> None:
             self._go_to(emit, number)
             fold = Fold(emit, group, many=True)
-            with emit.stride(THREAD, count, THREADS) as (_, segment):
+            with emit.stride(THREAD, count, self._block.size) as (_, segment):
                 emit.bind(self._segment, segment)
                 fold.take_partial({r: load(part.buffer, part.axes) for r, part in parts.items()})
-            conclude(emit, fold.finish(BLOCK), lambda: finish(emit))
+            conclude(emit, fold.finish(self._block), lambda: finish(emit))
 
-        return [self.each_segment(reduce_segment), Launch(self._rows, THREADS, combine)]
+        return [self.each_segment(reduce_segment), Launch(self._rows, self._block.size, combine)]
 
     def store(self, cases: Sequence[tuple[Node, Sequence[Store]]]) -> Launch:
         """Return a launch that writes elements: those of the case whose condition holds."""

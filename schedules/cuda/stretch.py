@@ -51,6 +51,7 @@ class Traffic:
     axes: tuple[Node, ...]
     stores: Sequence[Store]
     adjacent: bool = True
+    tile_bytes: int | None = None
 
     @cached_property
     def streams(self) -> list[Node]:
@@ -76,6 +77,8 @@ class Traffic:
     @cached_property
     def tile(self) -> int:
         """The chunks that a thread loads before it computes."""
+        if self.tile_bytes:
+            return max(self.tile_bytes // max(self.chunk_bytes, WORD_BYTES), 1)
         wide = any(store.value.dtype == "float64" for store in self.stores)
         elements = TILE_ELEMENTS // 4 if wide else TILE_ELEMENTS
         if not self.adjacent:  # Each element then has an address of its own to hold.

@@ -1,5 +1,7 @@
 """A class axis that is not last: neighbouring threads take the rows that are adjacent."""
 
+from collections.abc import Mapping
+
 from tvmops.compiler.graph import apply, const, maximum, minimum, select
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
@@ -14,7 +16,7 @@ SHORT_ROWS_PER_BLOCK = 128
 LONG_ROWS_PER_BLOCK = 16  # They fill a 32-byte sector in any type. device.h has room for no more.
 
 
-def schedule(nest: Nest) -> Schedule[Launch] | None:
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     rows = as_rows(nest)
     if rows is None or rows.inner is const(1):
         return None
@@ -22,9 +24,12 @@ def schedule(nest: Nest) -> Schedule[Launch] | None:
     columns = rows.column.extent
     side_by_side = apply("power_of_two", minimum(rows.inner, LONG_ROWS_PER_BLOCK))
     wanted = apply("power_of_two", columns // (2 * traffic.tile))
+    wanted = const(knobs["team"]) if "team" in knobs else wanted
     size = minimum(maximum(wanted, WARP // side_by_side), MOST_THREADS // side_by_side)
-    short = columns <= SHORT_ROW
+    short = const(knobs["team"]).equals(1) if "team" in knobs else columns <= SHORT_ROW
     team = InterleavedTeam(
         select(short, 1, size), select(short, SHORT_ROWS_PER_BLOCK, side_by_side)
     )
-    return Schedule(~rows.inner.equals(1), [whole_rows.launch(rows, traffic, team)])
+    return Schedule(
+        ~rows.inner.equals(1), [whole_rows.launch(rows, traffic, team, knobs.get("resident", 1))]
+    )

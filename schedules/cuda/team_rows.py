@@ -1,5 +1,7 @@
 """A team for each row: a few threads for a narrow row, a warp or a block for a wider one."""
 
+from collections.abc import Mapping
+
 from tvmops.compiler.graph import apply, ceil_div, maximum, minimum
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
@@ -7,19 +9,24 @@ from tvmops.schedules.cuda import whole_rows
 from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch
 from tvmops.schedules.cuda.stretch import LONGEST_STRETCH, Traffic
 from tvmops.schedules.cuda.team import Team
-from tvmops.schedules.rows import as_rows
+from tvmops.schedules.rows import as_rows, reduction_groups
 
 FEWEST_THREADS = 128
+MOST_TERMS = 512  # That a thread adds in the compute type. This bounds the error.
 
 
-def schedule(nest: Nest) -> Schedule[Launch] | None:
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     rows = as_rows(nest)
     if rows is None:
         return None
-    traffic = Traffic((rows.row, rows.column), rows.stores)
+    traffic = Traffic((rows.row, rows.column), rows.stores, tile_bytes=knobs.get("tile_bytes"))
     chunks = ceil_div(rows.column.extent, traffic.chunk)
     # Up to a warp, a thread for each chunk. Beyond it, only threads that each get a full tile.
     wanted = maximum(minimum(chunks, WARP), chunks // (2 * traffic.tile))
+    if "team" in knobs:
+        wanted = maximum(ceil_div(rows.column.extent, MOST_TERMS), knobs["team"])
     size = apply("power_of_two", minimum(wanted, MOST_THREADS))
-    launch = whole_rows.launch(rows, traffic, Team(size, maximum(FEWEST_THREADS // size, 1)))
-    return Schedule(rows.inner.equals(1) & (rows.column.extent < LONGEST_STRETCH), [launch])
+    team = Team(size, maximum(knobs.get("block", FEWEST_THREADS) // size, 1))
+    launch = whole_rows.launch(rows, traffic, team, knobs.get("resident", 1))
+    longest = MOST_TERMS * MOST_THREADS if reduction_groups(rows.nodes) else LONGEST_STRETCH - 1
+    return Schedule(rows.inner.equals(1) & (rows.column.extent <= longest), [launch])

@@ -1,5 +1,7 @@
 """Reductions to one number, such as the sum of a loss's rows."""
 
+from collections.abc import Mapping
+
 from tvmops.compiler.graph import TRUE
 from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
@@ -9,7 +11,7 @@ from tvmops.schedules.cuda.stretch import Traffic
 from tvmops.schedules.online import Group
 
 
-def schedule(nest: Nest) -> Schedule[Launch] | None:
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     first = nest.stores[0]
     if first.axes or not first.value.is_reduction:
         return None

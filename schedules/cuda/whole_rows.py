@@ -11,12 +11,12 @@ from tvmops.schedules.online import groups
 from tvmops.schedules.rows import Rows
 
 
-def launch(rows: Rows, traffic: Traffic, team: Team) -> Launch:
-    """Return a kernel in which each team of a block takes a row."""
+def launch(rows: Rows, traffic: Traffic, team: Team, resident: int = 1) -> Launch:
+    """Return a kernel in which each team takes a row, `resident` on the chip if it fits."""
     (needed, live), *_ = cases = rows.cases()
     passes = groups(live.nodes)
     size = shared_bytes(traffic, team)
-    keeps = len(passes) + bool(rows.element_stores) > 1
+    keeps = resident and len(passes) + bool(rows.element_stores) > 1
     fits = size <= argument(SHARED_LIMIT)
 
     def task(emit: CudaEmitter, number: Node) -> None:

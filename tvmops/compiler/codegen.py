@@ -33,8 +33,9 @@ def machine_for(job: Job) -> Machine:
 
 def compiled(job: Job) -> Any:
     """Return TVM's module of machine code for a job."""
-    traced = job.program()
-    function = kernel.function(traced, choose(traced, RULES, machine_for(job)))
+    traced, knobs = job.program(), job.knobs
+    choices = choose(traced, RULES, machine_for(job), knobs=knobs)
+    function = kernel.function(traced, choices, knobs.known)
     return machine_code(function, job.symbol, job.level)
 
 

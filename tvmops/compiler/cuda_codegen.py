@@ -15,14 +15,17 @@ from tvmops.schedules.choice import choose
 from tvmops.schedules.cuda import RULES
 from tvmops.schedules.cuda.kernels import kernels
 from tvmops.schedules.cuda.schedule import MOST_THREADS
+from tvmops.schedules.knobs import Knobs
 
 _PRIMITIVES = Path(__file__).with_name("device.h")
 _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function.
 
 
-def source(traced: Program) -> tuple[str, Description]:
+def source(traced: Program, knobs: Knobs | None = None) -> tuple[str, Description]:
     """Return a program's kernels as one self-contained file, and how to launch them."""
-    functions, description = kernels(choose(traced, RULES))
+    functions, description = kernels(
+        choose(traced, RULES, knobs=knobs), knobs.known if knobs else None
+    )
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     attributes = {"target": target, "calling_conv": _KERNEL_LAUNCH}
     module = tvm.IRModule(
@@ -38,7 +41,7 @@ def source(traced: Program) -> tuple[str, Description]:
 
 def write(job: Job, path: Path) -> None:
     """Write a module that holds one variant."""
-    text, description = source(job.program())
+    text, description = source(job.program(), job.knobs)
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(job.symbol + SOURCE, text)
         archive.writestr(job.symbol + DESCRIPTION, description.to_json())

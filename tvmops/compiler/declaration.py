@@ -16,6 +16,7 @@ from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.signature import Signature
+from tvmops.runtime.tuning import Extent
 from tvmops.runtime.variant import Variant
 
 P = ParamSpec("P")
@@ -33,7 +34,7 @@ class Declared(Operator[P]):
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self.__qualname__
 
-    def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
+    def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
         source = self._source(variant, waits=gpu is None)
         return cache.cuda_kernel(source, variant, gpu) if gpu else cache.kernel(source, variant)
 

@@ -19,13 +19,16 @@ from pathlib import Path
 from typing import Protocol
 
 from tvmops.compiler import nvcc, toolchain
+from tvmops.compiler.graph import argument, const
 from tvmops.compiler.program import Program
 from tvmops.compiler.toolchain import check_c_compiler, check_tvm, import_tvm
 from tvmops.errors import Error, UnavailableError
 from tvmops.runtime.cuda.gpu import EMULATED, PORTABLE
-from tvmops.runtime.signature import Signature
+from tvmops.runtime.signature import INNER, Signature, size_slot
 from tvmops.runtime.threads import usable_cores
+from tvmops.runtime.tuning import main_axes
 from tvmops.runtime.variant import Variant
+from tvmops.schedules.knobs import Knobs
 
 JOBS_PER_HELPER = 4  # Fewer do not repay a helper's start.
 MOST_HELPERS = 16
@@ -82,6 +85,18 @@ class Job:
         """The variant with what its trace tells a caller."""
         traced = isinstance(self.operator, Traced) and self.operator.program
         return replace(self.variant, outline=traced.outline) if traced else self.variant
+
+    @property
+    def knobs(self) -> Knobs:
+        tuning, known = self.variant.tuning, {}
+        if tuning is None:
+            return Knobs()
+        if tuning.classes is not None:
+            axis = main_axes(self.operator._signature, self.variant.pattern)[-1]
+            known[argument(size_slot(axis))] = const(tuning.classes)
+        if not tuning.strided:
+            known[argument(INNER)] = const(1)
+        return Knobs(dict(tuning.settings), known)
 
     def program(self) -> Program:
         return self.operator._program(self.variant, waits=not self.is_cuda)

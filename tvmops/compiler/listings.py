@@ -41,11 +41,11 @@ def scheduled(job: Job) -> str:
     traced = job.program()
     choices: list[Choice[Any]]
     if job.is_cuda:
-        choices = choose(traced, cuda.RULES)
-        functions = list(kernels(choices)[0].values())
+        choices = choose(traced, cuda.RULES, knobs=job.knobs)
+        functions = list(kernels(choices, job.knobs.known)[0].values())
     else:
-        choices = choose(traced, RULES, codegen.machine_for(job))
-        functions = [kernel.function(traced, choices)]
+        choices = choose(traced, RULES, codegen.machine_for(job), knobs=job.knobs)
+        functions = [kernel.function(traced, choices, job.knobs.known)]
     lines = ["# Of neighbouring rules for the same work, the first whose condition holds runs."]
     for (rule, condition), group in itertools.groupby(
         enumerate(choices), lambda c: (c[1].rule, c[1].condition)
@@ -60,7 +60,7 @@ def scheduled(job: Job) -> str:
 def assembly(job: Job) -> str:
     """Return the CPU's assembly, or the CUDA C."""
     if job.is_cuda:
-        return cuda_codegen.source(job.program())[0]
+        return cuda_codegen.source(job.program(), job.knobs)[0]
     lines = (
         codegen.compiled(job).inspect_source("asm").partition(".section\t.debug")[0].splitlines()
     )

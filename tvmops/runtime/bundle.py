@@ -15,6 +15,7 @@ from tvmops.runtime.library import CpuKernel, Kernel, open_library
 from tvmops.runtime.manifest import Entry, Module, Samples
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
+from tvmops.runtime.tuning import Extent
 from tvmops.runtime.variant import Variant
 
 
@@ -102,7 +103,7 @@ class BundledOperator(Operator[...]):
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._bundle, self.__name__)
 
-    def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
+    def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
         for symbol, other in self._variants.items():
             if other.serves(variant, self._signature):
                 return self._open(symbol, other, gpu)

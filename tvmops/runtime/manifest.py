@@ -10,6 +10,7 @@ from typing import Any
 from tvmops.errors import CorruptFileError
 from tvmops.runtime.dtypes import FLOATS, INDEX
 from tvmops.runtime.signature import Input, Option, Signature
+from tvmops.runtime.tuning import Tuning
 from tvmops.runtime.variant import Bound, Outline, Variant
 
 FILE_NAME = "manifest.json"
@@ -126,7 +127,7 @@ def _entry(data: Any) -> Entry:
 def _variant(data: Any) -> Variant:
     types = tuple((name, dtype) for name, dtype in data["types"])
     _require(types and all(t in (*FLOATS, INDEX) for _, t in types), "a type is unknown")
-    outline = data["outline"]
+    outline, tuning = data["outline"], data["tuning"]
     return Variant(
         types,
         tuple(data["given"]),
@@ -134,5 +135,11 @@ def _variant(data: Any) -> Variant:
         tuple((name, value) for name, value in data["choices"]),
         tuple(map(tuple, data["pattern"])),
         data["wide_upstream"],
+        tuning and _tuning(**tuning),
         outline and Outline(tuple(outline["result"]), tuple(Bound(**b) for b in outline["bounds"])),
     )
+
+
+def _tuning(rows: Any, settings: Any, **rest: Any) -> Tuning:
+    fewest, most = rows
+    return Tuning(rows=(fewest, most), settings=tuple((k, v) for k, v in settings), **rest)

@@ -22,6 +22,7 @@ from tvmops.runtime.library import Kernel
 from tvmops.runtime.place import Place
 from tvmops.runtime.plan import Plan, make_plan
 from tvmops.runtime.signature import Signature
+from tvmops.runtime.tuning import Extent
 from tvmops.runtime.variant import Variant
 
 P = ParamSpec("P")
@@ -45,7 +46,7 @@ class Operator(Generic[P]):
         self.__doc__ = signature.doc
         self.__signature__ = signature.python
 
-    def _kernel(self, variant: Variant, gpu: Gpu | None) -> Kernel:
+    def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
         raise NotImplementedError
 
     def _version(self) -> Hashable | None:

@@ -16,9 +16,10 @@ from tvmops.runtime.options import check_options, selected
 from tvmops.runtime.place import Shape
 from tvmops.runtime.shapes import Sizes, match_axes, match_classes, match_types
 from tvmops.runtime.signature import INNER, REDUCTIONS, Input, Signature, size_slot
+from tvmops.runtime.tuning import Extent, extent_of
 from tvmops.runtime.variant import Variant
 
-FindKernel = Callable[[Variant], Kernel]
+FindKernel = Callable[[Variant, Extent], Kernel]
 Layout = tuple[Shape, np.dtype]
 
 
@@ -56,13 +57,14 @@ def make_plan(
     spread = broadcast(signature.name, shapes) if signature.broadcasts else None
     if signature.has_axis:
         sizes = match_classes(signature, shapes, types, options["axis"])
-    elif not spread:
-        sizes = match_axes(signature, shapes)
+    else:
+        sizes = Sizes(spread.sizes_for(spread.pattern)) if spread else match_axes(signature, shapes)
     for position in wrt:
         _check_differentiable(signature, signature.inputs[position], types)
 
     dtype = types[signature.leader.name]
     narrow = item_size(dtype) == 2 and not signature.is_loss
+    pattern = spread.pattern if spread else ()
     numbers, choices = selected(signature, options)
     kernel = find(
         Variant(
@@ -70,9 +72,10 @@ def make_plan(
             numbers,
             tuple(names[position] for position in sorted(wrt)),
             choices,
-            spread.pattern if spread else (),
+            pattern,
             wide_upstream=narrow and upstream is not None and upstream.name != dtype,
-        )
+        ),
+        extent_of(signature, pattern, sizes.axes, sizes.inner),
     )
 
     variant, served = kernel.variant, dict(kernel.variant.types)

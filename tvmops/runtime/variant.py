@@ -9,6 +9,7 @@ from tvmops.runtime.dtypes import INDEX, compute_type
 from tvmops.runtime.formulas import Formula
 from tvmops.runtime.options import selected
 from tvmops.runtime.signature import Signature
+from tvmops.runtime.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Variant:
 
     The types start with that of the input that sets the result's. `choices` are the options that
     are a bool or a str. With `wide_upstream`, a 16-bit result's upstream is float32.
-    A kernel's own variant also has the `outline` of a user's declaration.
+    A kernel's own variant also has its `tuning` if any, and the `outline` of a user's declaration.
     """
 
     types: tuple[tuple[str, str], ...]
@@ -50,6 +51,7 @@ class Variant:
     choices: tuple[tuple[str, bool | str], ...] = ()
     pattern: Pattern = ()
     wide_upstream: bool = False
+    tuning: Tuning | None = None
     outline: Outline | None = field(default=None, compare=False, repr=False)
 
     @property

@@ -1,0 +1,1 @@
+"""Searches for faster schedules, and keeps what was measured."""
