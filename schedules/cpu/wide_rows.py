@@ -8,6 +8,7 @@ from tvmops.compiler.nests import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.columns import Blocks
 from tvmops.schedules.cpu.emitter import SECOND_LEVEL, CpuEmitter, Span
+from tvmops.schedules.cpu.huge_rows import LONGEST_WHOLE_ROW
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.row_body import RowBody
 from tvmops.schedules.cpu.schedule import Machine, Step
@@ -34,6 +35,8 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
     saved = FUNCTIONS if knobs.get("save", 1) else ()
     body = RowBody(Sweep(machine.lanes, machine.unroll, overlap=True), saved, fetch_next)
     condition = rows.inner.equals(1) & (rows.column.extent >= machine.lanes)
+    if saved:
+        condition &= rows.column.extent <= LONGEST_WHOLE_ROW
 
     def one_row(emit: CpuEmitter, row: Node) -> None:
         emit.assume_flat_rows()

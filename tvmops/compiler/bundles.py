@@ -10,8 +10,9 @@ from typing import Any
 
 from tvmops.compiler import nvcc
 from tvmops.compiler.cache import write_atomically
+from tvmops.compiler.compilers import compile_all
 from tvmops.compiler.declaration import Declared, UserOperator
-from tvmops.compiler.jobs import Job, Traced, compile_all, link
+from tvmops.compiler.jobs import Job, Traced, link
 from tvmops.compiler.variants import variants
 from tvmops.errors import Error, InvalidArgumentError, NoGradientError
 from tvmops.runtime import manifest

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from tvmops.compiler.jobs import Job, Source, Traced, compile_all, link
+from tvmops.compiler.compilers import compile_all
+from tvmops.compiler.jobs import Job, Source, Traced, link
 from tvmops.errors import UnavailableError
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run
 from tvmops.runtime.cuda.kernel import CudaKernel

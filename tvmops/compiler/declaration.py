@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 from tvmops.compiler import cache
+from tvmops.compiler.identity import source_identity
 from tvmops.compiler.jobs import Source, Traced
 from tvmops.compiler.parameters import signature_of
 from tvmops.compiler.program import Program
@@ -15,9 +16,11 @@ from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
+from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.tuning import Extent
 from tvmops.runtime.variant import Variant
+from tvmops.tune import logs, lookup
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,11 +39,18 @@ class Declared(Operator[P]):
 
     def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
         source = self._source(variant, waits=gpu is None)
+        target = gpu.target if gpu else runnable_levels()[0]
+        record = lookup.best(self.__name__, self._identity, target, variant, extent, logs.folders())
+        variant = replace(variant, tuning=record.tuning) if record else variant
         return cache.cuda_kernel(source, variant, gpu) if gpu else cache.kernel(source, variant)
 
     def _source(self, variant: Variant, waits: bool) -> Source:
         """Return what a variant is compiled from, in a form that another process can take."""
         return self
+
+    def _identity(self, variant: Variant) -> str:
+        """Name the declaration as it is now. A tuning record made for another is not used."""
+        return source_identity(*(self._parts[p] for p in ("body", "gradient") if p in self._parts))
 
     def _program(self, variant: Variant, waits: bool = True) -> Program:
         import_tvm()
@@ -89,6 +99,9 @@ class UserOperator(Declared[P]):
 
     def _source(self, variant: Variant, waits: bool) -> Source:
         return Traced.of(self._signature, self._program(variant, waits))
+
+    def _identity(self, variant: Variant) -> str:
+        return self._program(variant).digest()[:16]
 
 
 def part(operator: Declared[...], name: str) -> Callable[[F], F]:

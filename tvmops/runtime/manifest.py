@@ -117,14 +117,14 @@ def _entry(data: Any) -> Entry:
     _require(signature.name.isidentifier(), "an operator has no name")
     _require(any(s.kind == "float" and not s.optional for s in inputs), "an operator has no input")
     _require(signature.python.parameters, "an operator has no parameters")
-    kernels = {symbol: _variant(variant) for symbol, variant in data["kernels"].items()}
+    kernels = {symbol: read_variant(variant) for symbol, variant in data["kernels"].items()}
     samples = data["samples"] and Samples(**data["samples"])
     if samples:
         _require_inside(samples.file, "npz")
     return Entry(signature, kernels, data["origin"], samples)
 
 
-def _variant(data: Any) -> Variant:
+def read_variant(data: Any) -> Variant:
     types = tuple((name, dtype) for name, dtype in data["types"])
     _require(types and all(t in (*FLOATS, INDEX) for _, t in types), "a type is unknown")
     outline, tuning = data["outline"], data["tuning"]

@@ -1,6 +1,5 @@
 """The callable that users hold: the call, `value_and_grad` and `vjp`."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
 from typing import Any, Generic, ParamSpec, Self
@@ -20,7 +19,7 @@ from tvmops.runtime.arguments import (
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.place import Place
-from tvmops.runtime.plan import Plan, make_plan
+from tvmops.runtime.plan import Plan, make_plan, request
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.tuning import Extent
 from tvmops.runtime.variant import Variant
@@ -172,8 +171,9 @@ class Operator(Generic[P]):
             keep = version is not None
         except TypeError:
             keep = False
-        find = functools.partial(self._kernel, gpu=place.gpu)
-        plan = make_plan(self._signature, find, layouts, wrt, options, upstream)
+        asked = request(self._signature, layouts, wrt, options, upstream)
+        kernel = self._kernel(asked.variant, asked.extent, place.gpu)
+        plan = make_plan(self._signature, asked, kernel)
         if keep:
             if len(self._plans) >= PLANS_KEPT:
                 self._plans.clear()

@@ -1,14 +1,14 @@
 """All that follows from a call's shapes, types and options, worked out once and then reused."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
-from tvmops.runtime.broadcasting import broadcast
+from tvmops.runtime.broadcasting import Broadcast, broadcast
 from tvmops.runtime.dtypes import INDEX, item_size, numpy_type
 from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import Kernel, Run
@@ -19,7 +19,6 @@ from tvmops.runtime.signature import INNER, REDUCTIONS, Input, Signature, size_s
 from tvmops.runtime.tuning import Extent, extent_of
 from tvmops.runtime.variant import Variant
 
-FindKernel = Callable[[Variant, Extent], Kernel]
 Layout = tuple[Shape, np.dtype]
 
 
@@ -40,15 +39,27 @@ class Plan:
     reduced: bool
 
 
-def make_plan(
+@dataclass(frozen=True)
+class Request:
+    """A checked call, and the kernel that it asks for."""
+
+    variant: Variant
+    extent: Extent
+    options: dict[str, Any]
+    shapes: dict[str, Shape]
+    sizes: Sizes
+    spread: Broadcast | None
+    wrt: tuple[int, ...]
+
+
+def request(
     signature: Signature,
-    find: FindKernel,
     layouts: tuple[Layout | None, ...],
     wrt: tuple[int, ...],
     given: Mapping[str, Any],
     upstream: np.dtype | None,
-) -> Plan:
-    """Check a call and find its kernel. `upstream` is its type, unless it is all ones."""
+) -> Request:
+    """Check a call. `upstream` is its type, unless it is all ones."""
     options = check_options(signature, given)
     names = [spec.name for spec in signature.inputs]
     present = {name: layout for name, layout in zip(names, layouts, strict=True) if layout}
@@ -66,26 +77,28 @@ def make_plan(
     narrow = item_size(dtype) == 2 and not signature.is_loss
     pattern = spread.pattern if spread else ()
     numbers, choices = selected(signature, options)
-    kernel = find(
-        Variant(
-            tuple(types.items()),
-            numbers,
-            tuple(names[position] for position in sorted(wrt)),
-            choices,
-            pattern,
-            wide_upstream=narrow and upstream is not None and upstream.name != dtype,
-        ),
-        extent_of(signature, pattern, sizes.axes, sizes.inner),
+    variant = Variant(
+        tuple(types.items()),
+        numbers,
+        tuple(names[position] for position in sorted(wrt)),
+        choices,
+        pattern,
+        wide_upstream=narrow and upstream is not None and upstream.name != dtype,
     )
+    extent = extent_of(signature, pattern, sizes.axes, sizes.inner)
+    return Request(variant, extent, options, shapes, sizes, spread, wrt)
 
+
+def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
+    types, options, spread = dict(asked.variant.types), asked.options, asked.spread
     variant, served = kernel.variant, dict(kernel.variant.types)
-    sizes = Sizes(spread.sizes_for(variant.pattern)) if spread else sizes
+    sizes = Sizes(spread.sizes_for(variant.pattern)) if spread else asked.sizes
     scalars = _scalars(signature, sizes, options)
     reduced = signature.is_loss and options["reduction"] != "none"
     if spread:
         shape = spread.shape
     elif signature.result == signature.leader.axes:  # The class axis stays where it is.
-        shape = shapes[signature.leader.name]
+        shape = asked.shapes[signature.leader.name]
     else:
         shape = () if reduced else _result_shape(signature, variant, sizes, scalars)
     return Plan(
@@ -93,12 +106,12 @@ def make_plan(
         variant,
         options,
         sizes,
-        tuple(numpy_type(types[name]) if name in types else None for name in names),
+        tuple(numpy_type(types[s.name]) if s.name in types else None for s in signature.inputs),
         tuple(
             _neutral(spec, sizes, served[spec.name]) if spec.name in served.keys() - types else None
             for spec in signature.inputs
         ),
-        wrt,
+        asked.wrt,
         shape,
         numpy_type(variant.result_type(signature)),
         numpy_type(variant.upstream_type(signature)),

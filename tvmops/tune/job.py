@@ -1,0 +1,160 @@
+"""Tunes one call within a time limit: propose, compile, measure, log, and confirm the winner."""
+
+import datetime
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tvmops.compiler.compilers import Compilers
+from tvmops.compiler.toolchain import TVM_VERSIONS, import_tvm
+from tvmops.errors import Error
+from tvmops.runtime.tuning import Settings
+from tvmops.tune import logs
+from tvmops.tune.records import Record
+from tvmops.tune.stations import Stations
+from tvmops.tune.subjects import Call
+from tvmops.tune.trials import Compiled, Trial, Work
+from tvmops.version import VERSION
+
+BATCH = 8
+TRIAL_SECONDS = 0.1
+FINALISTS = 3
+FINAL_SHARE = 0.15  # Of the time, for the finalists and then the winner.
+FINAL_SECONDS = (3.0, 20.0)
+LEAST_GAIN = 1.02
+FEWEST_PAIRS = 8
+KEPT_PAIRS = 64  # In a record.
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A call's trials so far, of which `resumed` were in the log before, and its result if any."""
+
+    call: Call
+    trials: Sequence[Record]
+    resumed: int
+    result: Record | None = None
+
+
+def beats_noise(record: Record) -> bool:
+    """Tell whether the median speed-up is over LEAST_GAIN with 99% confidence, by a sign test."""
+    count = len(record.ratios)
+    place = math.floor(count / 2 - 1.17 * math.sqrt(count))
+    return count >= FEWEST_PAIRS and record.ratios[place] > LEAST_GAIN
+
+
+class Tuner:
+    """The job for one call. Every trial goes to the log as it ends, and none there is repeated."""
+
+    def __init__(
+        self,
+        call: Call,
+        stations: Stations,
+        compilers: Compilers,
+        folder: Path,
+        report: Callable[[Progress], None],
+    ) -> None:
+        self._call, self._stations, self._compilers, self._report = (
+            call,
+            stations,
+            compilers,
+            report,
+        )
+        self._log = logs.path_in(folder, call.subject.target, call.subject.operator)
+        logs.append(self._log, [])  # Fail now if it cannot be written.
+        self._trials = [
+            r for r in logs.read(self._log) if r.subject == call.subject and not r.final
+        ]
+        self._speedups = {record.settings: record.speedup for record in self._trials}
+        self._resumed = len(self._trials)
+        self._built: dict[Settings, Compiled] = {}
+
+    def run(self, deadline: float) -> Progress:
+        import_tvm()
+        from tvmops.tune.search import Search
+
+        call, (shortest, longest) = self._call, FINAL_SECONDS
+        left = deadline - time.monotonic()
+        search_ends = deadline - min(max(FINAL_SHARE * left, shortest), longest, left / 2)
+        for job, module in self._compilers.modules([call.job(None)], deadline):
+            if isinstance(module, Error):
+                raise module
+            default = Compiled(job.symbol, job.served, module)
+            work = Work(
+                job.operator._signature, call.sample, call.shapes, call.request.options, default
+            )
+            search = Search(call.space(), max(BATCH, 2 * self._compilers.count), self._speedups)
+            while time.monotonic() < search_ends and (batch := search.propose()):
+                self._try(work, batch, search_ends)
+            return self._progress(self._confirm(work, min(deadline, time.monotonic() + longest)))
+        return self._progress()
+
+    def _try(self, work: Work, batch: Sequence[Settings], deadline: float) -> None:
+        # Half of the time that is left, so that what gets compiled also gets measured.
+        built = self._build(batch, (time.monotonic() + deadline) / 2)
+        for compiled, trial in self._stations.measure(work, built, TRIAL_SECONDS, deadline):
+            self._add(self._record(compiled, trial))
+
+    def _build(self, batch: Sequence[Settings], deadline: float) -> list[Compiled]:
+        jobs = {
+            self._call.job(settings): settings for settings in batch if settings not in self._built
+        }
+        for job, module in self._compilers.modules(list(jobs), deadline):
+            if not isinstance(module, Error):
+                self._built[jobs[job]] = Compiled(job.symbol, job.served, module)
+            elif jobs[job] not in self._speedups:
+                failed = Trial("not built", problem=str(module))
+                self._add(self._record(Compiled(job.symbol, job.served, b""), failed))
+        return [self._built[settings] for settings in batch if settings in self._built]
+
+    def _confirm(self, work: Work, deadline: float) -> Record | None:
+        """Time the best few again, and then the best of those: the first of many is partly luck."""
+        ranked = sorted(
+            (s for s in self._speedups if self._speedups[s]), key=self._speedups.__getitem__
+        )
+        finalists = self._build(ranked[::-1][:FINALISTS], deadline)
+
+        def timed(candidates: Sequence[Compiled], share: float) -> list[tuple[Compiled, Record]]:
+            seconds = share * (deadline - time.monotonic()) / max(len(candidates), 1)
+            trials = self._stations.measure(work, candidates, max(seconds, 0), deadline)
+            return [(c, self._record(c, trial)) for c, trial in trials if trial.status == "ok"]
+
+        heats = timed(finalists, 0.25) if len(finalists) > 1 else []
+        winner = [max(heats, key=lambda pair: pair[1].speedup)[0]] if heats else finalists[:1]
+        for _, record in timed(winner, 0.6):
+            result = replace(record, final=True, won=beats_noise(record))
+            logs.append(self._log, [result])
+            return result
+        return None
+
+    def _record(self, compiled: Compiled, trial: Trial) -> Record:
+        assert compiled.variant.tuning
+        step = (
+            max(-(-len(trial.times) // KEPT_PAIRS), 1) | 1
+        )  # Odd, as the pairs' order alternates.
+        times, default_times = (
+            tuple(float(f"{t:.4g}") for t in each[::step])
+            for each in (trial.times, trial.default_times)
+        )
+        return Record(
+            self._call.subject,
+            compiled.variant.tuning.settings,
+            trial.status,
+            times,
+            default_times,
+            dict(trial.hardware or self._stations.host.hardware),
+            {"tvmops": VERSION, **TVM_VERSIONS},
+            datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            problem=trial.problem,
+        )
+
+    def _add(self, record: Record) -> None:
+        logs.append(self._log, [record])
+        self._trials.append(record)
+        self._speedups[record.settings] = record.speedup
+        self._report(self._progress())
+
+    def _progress(self, result: Record | None = None) -> Progress:
+        return Progress(self._call, tuple(self._trials), self._resumed, result)

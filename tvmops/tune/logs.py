@@ -1,0 +1,96 @@
+"""Tuning logs on disk: where they are, and reading and adding to them."""
+
+import codecs
+import fcntl
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tvmops.errors import InvalidArgumentError
+from tvmops.tune.records import Record, parse
+
+SHIPPED = Path(__file__).parents[1] / "tuning_logs"
+LONGEST_LINE = 1 << 20
+_CUT = b" (cut)"  # Ends a last line that was left unfinished, once more is added after it.
+
+
+def own_folder() -> Path:
+    """Return where the user's logs are: a job writes there, and calls read them."""
+    if named := os.environ.get("TVMOPS_TUNING_LOGS"):
+        return Path(named).expanduser()
+    import platformdirs
+
+    return platformdirs.user_data_path("tvmops") / "tuning_logs"
+
+
+def folders(first: Path | None = None) -> list[Path]:
+    """Return the folders to read. A record in an earlier one overrules those in later ones."""
+    return [*([first] if first else []), own_folder(), SHIPPED]
+
+
+def path_in(folder: Path, target: str, operator: str) -> Path:
+    return folder / target.replace(":", "-") / f"{operator}.jsonl"
+
+
+def read(path: Path) -> Sequence[Record]:
+    """Return a log's records, with one warning for each that is damaged. No log is an empty one."""
+    try:
+        status = path.stat()
+        return _read(path, status.st_mtime_ns, status.st_size) if path.is_file() else ()
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+    except OSError as error:
+        _warn(f"{path}: the tuning log cannot be read ({error.strerror}), so it is not used.")
+        return ()
+
+
+@functools.lru_cache(256)
+def _read(path: Path, *version: int) -> Sequence[Record]:
+    records = []
+    for number, line in enumerate(_lines(path), 1):
+        text = line.removeprefix(codecs.BOM_UTF8).strip()  # Each joined log may have a mark.
+        try:
+            if text and not text.endswith(_CUT):
+                records.append(parse(text.decode(errors="replace")))
+        except ValueError as error:
+            if line.endswith(b"\n") or _is_whole(line):
+                _warn(f"{path}, line {number}: this tuning record is skipped, because {error}.")
+    return records
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while line := file.readline(LONGEST_LINE):
+            rest = line
+            while len(rest) == LONGEST_LINE and not rest.endswith(b"\n"):
+                line, rest = b"too long\n", file.readline(LONGEST_LINE)
+            yield line
+
+
+def _is_whole(line: bytes) -> bool:
+    """Tell a last line that only lacks its newline from one that was cut."""
+    return line.count(b"{") == line.count(b"}")
+
+
+@functools.cache
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def append(path: Path, records: Sequence[Record]) -> None:
+    """Add records in one write, so that jobs can share a log and a kill leaves whole lines."""
+    data = "".join(record.to_json() + "\n" for record in records).encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(max(file.seek(0, os.SEEK_END) - LONGEST_LINE, 0))
+            if last := data and file.read().rpartition(b"\n")[2]:
+                data = (b"\n" if _is_whole(last) else _CUT + b"\n") + data
+            file.write(data)
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"{path}: the tuning log cannot be written ({error.strerror}). Give another --log-dir."
+        ) from None

@@ -1,0 +1,106 @@
+"""Turns an operator and a shape into what a job tunes, and finds the rules that can run it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tvmops.check.samples import make_inputs
+from tvmops.compiler.declaration import Declared, Workload
+from tvmops.compiler.graph import TRUE, Node, argument, const, substitute
+from tvmops.compiler.jobs import Job
+from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.options import check_options
+from tvmops.runtime.place import Shape
+from tvmops.runtime.plan import Request, request
+from tvmops.runtime.signature import INNER, size_slot
+from tvmops.runtime.tuning import Settings
+from tvmops.schedules import knobs
+from tvmops.tune.records import Subject, row_range
+
+SAMPLE_ELEMENTS = 1 << 20
+SAMPLE_ROWS = 37  # At most. No vector divides it.
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call to tune, for one target."""
+
+    operator: Declared[...]
+    subject: Subject
+    request: Request
+    sample: Mapping[str, np.ndarray]
+    shapes: Mapping[str, Shape]
+
+    def job(self, settings: Settings | None) -> Job:
+        """Return a candidate's kernel, or with None, the default one."""
+        subject = self.subject
+        plain = Job(self.operator, subject.variant, subject.target)
+        tuning = None if settings is None else subject.tuning(settings)
+        source = self.operator._source(subject.variant, waits=not plain.is_cuda)
+        return Job(source, replace(subject.variant, tuning=tuning), subject.target)
+
+    def space(self) -> knobs.Space:
+        """Return the knobs of each rule that can run this call."""
+        from tvmops.compiler import codegen
+        from tvmops.schedules import cpu, cuda
+        from tvmops.schedules.choice import choose
+
+        job, sizes = self.job(None), self.request.sizes
+        known: dict[Node, Node] = {argument(INNER): const(sizes.inner)}
+        known |= {argument(size_slot(a)): const(math.prod(s)) for a, s in sizes.axes.items()}
+        rules: Any = (cuda.RULES,) if job.is_cuda else (cpu.RULES, codegen.machine_for(job))
+        program, space = job.program(), {}
+        for rule, values in (knobs.CUDA if job.is_cuda else knobs.CPU).items():
+            choices = choose(program, *rules, knobs=knobs.Knobs({knobs.RULE: rule}, known))
+            if any(c.rule == rule and substitute(c.active, known) is TRUE for c in choices):
+                space[rule] = values
+        return space
+
+
+def call_of(operator: Declared[...], work: Workload, wrt: tuple[str, ...], target: str) -> Call:
+    signature, shape = operator._signature, work.shape
+    if not math.prod(shape):
+        raise InvalidArgumentError(f"--shape: {'x'.join(map(str, shape))} has no elements to time.")
+    options = check_options(signature, work.options)
+
+    def inputs(shape: Shape) -> dict[str, Any]:
+        rng = np.random.default_rng(0)
+        return make_inputs(operator, rng, shape, work.dtype, work.extra, options, work.others)
+
+    # The other inputs follow the first along its first axis, or not at all. Two sizes tell which.
+    rows = min(max(SAMPLE_ELEMENTS // math.prod(shape[1:]), 2), SAMPLE_ROWS)
+    shorter = len(shape) > 1 and rows + 1 < shape[0] and _is_rows(operator, work, options)
+    sample = inputs((rows, *shape[1:]) if shorter else shape)
+    shapes = {name: array.shape for name, array in sample.items()}
+    if shorter:
+        more = {name: array.shape for name, array in inputs((rows + 1, *shape[1:])).items()}
+        shapes = {n: s if s == more[n] else (shape[0], *s[1:]) for n, s in shapes.items()}
+    layouts = tuple((shapes[n], sample[n].dtype) if n in sample else None for n in operator._names)
+    asked = request(signature, layouts, tuple(map(operator._names.index, wrt)), options, None)
+    changed = {o.name: options[o.name] for o in signature.options if options[o.name] != o.default}
+    subject = Subject(
+        operator.__name__,
+        operator._identity(asked.variant),
+        target,
+        asked.variant,
+        shape,
+        " ".join(f"{name}={value}" for name, value in changed.items()),
+        asked.extent,
+        row_range(asked.extent.rows),
+    )
+    return Call(operator, subject, asked, sample, shapes)
+
+
+def _is_rows(operator: Declared[...], work: Workload, options: Mapping[str, Any]) -> bool:
+    """Tell whether the first axis can be shortened, with no input having it anywhere but first."""
+    signature = operator._signature
+    if signature.broadcasts:
+        return all(len(other) < len(work.shape) for other in work.others.values())
+    if signature.has_axis:
+        return options["axis"] % len(work.shape) != 0
+    first = signature.inputs[0].axes[0]
+    is_free = not first.isdigit() and len(work.shape) >= len(signature.inputs[0].axes)
+    return is_free and all(first not in spec.axes[1:] for spec in signature.inputs)
