@@ -129,7 +129,9 @@ def _record(data: Any, work: Any) -> Record:
     classes, (fewest, most) = work["classes"], map(_size, work["row_range"])
     variant = read_variant({**work["variant"], "tuning": None, "outline": None})
     subject = Subject(
-        *(_typed(data[key], str) for key in ("operator", "declaration", "target")),
+        operator=_typed(data["operator"], str),
+        declaration=_typed(data["declaration"], str),
+        target=_typed(data["target"], str),
         variant=variant,
         shape=tuple(map(_size, work["shape"])),
         options=_typed(work["options"], str),

@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 import tvm
 from tvm import te
+from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 
 from tvmops.runtime.tuning import Settings
@@ -104,7 +105,7 @@ def predicted(speedups: Mapping[Settings, float], wanted: Sequence[Settings]) ->
     return np.exp(matrix(wanted) @ effects)
 
 
-@meta_schedule.derived_object
+@derived_object
 class _Model(meta_schedule.cost_model.PyCostModel):  # type: ignore[misc]
     """MetaSchedule's own models read features of loops, which the stand-in does not have."""
 
