@@ -36,6 +36,43 @@ def required_options(declared: Operator[...]) -> dict[str, Any]:
     return {name: v for work in first for name, v in work.options.items() if name in required}
 
 
+def described(
+    declared: Operator[...],
+    shapes: Sequence[str],
+    dtypes: Sequence[str],
+    extra: Mapping[str, str | None],
+    options: Mapping[str, Any],
+    device: str,
+) -> list[Workload]:
+    """Return a workload for each `--shape` and type, or with no shapes, the operator's own.
+
+    A workload has a target only if it is exactly one of the operator's own.
+    """
+    own = [work for work in own_workloads(declared) if work.device == device]
+    if shapes:
+        required = required_options(declared)
+        sizes = [read_shape(declared._signature, text, options.get("axis", -1)) for text in shapes]
+        bases = [
+            Workload(shape, dtype=dtype, options=required, others=others, device=device)
+            for shape, others in sizes
+            for dtype in dtypes or ["float32"]
+        ]
+    else:
+        bases = [work for work in own if not dtypes or work.dtype in dtypes]
+    if not bases:
+        lack = f"none of its workloads has the type {' or '.join(dtypes)}"
+        raise _nothing(declared, lack if own else "it has no workloads of its own")
+    chosen = []
+    for base in bases:
+        work = replace(base, extra={**base.extra, **extra}, options={**base.options, **options})
+        _check_options(declared, work)
+        work = work.without_targets()
+        work = next((w for w in own if w.without_targets() == work), work)
+        if work not in chosen:
+            chosen.append(work)
+    return chosen
+
+
 def choose(
     operator: Operator[...],
     declared: Operator[...],
@@ -45,38 +82,18 @@ def choose(
     options: Mapping[str, Any],
     gpu: Gpu | None = None,
 ) -> list[Workload]:
-    """Return a workload for each `--shape` and type, or with no shapes, the operator's own.
+    """Return the workloads `described`, less those of its own that a bundle has no kernel for."""
+    wanted = described(declared, shapes, dtypes, extra, options, "cuda" if gpu else "cpu")
+    if chosen := [work for work in wanted if shapes or _has_kernel(operator, declared, work, gpu)]:
+        return chosen
+    raise _nothing(declared, "none of its workloads has a kernel in the bundle")
 
-    A workload has a target only if it is exactly one of the operator's own.
-    """
-    device, signature = "cuda" if gpu else "cpu", declared._signature
-    own = [work for work in own_workloads(declared) if work.device == device]
-    if shapes:
-        required = required_options(declared)
-        sizes = [read_shape(signature, text, options.get("axis", -1)) for text in shapes]
-        bases = [
-            Workload(shape, dtype=dtype, options=required, others=others, device=device)
-            for shape, others in sizes
-            for dtype in dtypes or ["float32"]
-        ]
-    else:
-        bases = [work for work in own if not dtypes or work.dtype in dtypes]
-    chosen = []
-    for base in bases:
-        work = replace(base, extra={**base.extra, **extra}, options={**base.options, **options})
-        _check_options(declared, work)
-        work = work.without_targets()
-        work = next((w for w in own if w.without_targets() == work), work)
-        if work not in chosen and (shapes or _has_kernel(operator, declared, work, gpu)):
-            chosen.append(work)
-    if not chosen:
-        lack = "a kernel in the bundle" if bases else f"the type {' or '.join(dtypes)}"
-        problem = f"none of its workloads has {lack}" if own else "it has no workloads of its own"
-        raise NothingToTimeError(
-            f"{declared.__name__}: {problem}. Give the shape of {signature.inputs[0].name} with "
-            "--shape, as in --shape 512x4096."
-        )
-    return chosen
+
+def _nothing(declared: Operator[...], problem: str) -> NothingToTimeError:
+    return NothingToTimeError(
+        f"{declared.__name__}: {problem}. Give the shape of {declared._signature.inputs[0].name} "
+        "with --shape, as in --shape 512x4096."
+    )
 
 
 def _check_options(declared: Operator[...], work: Workload) -> None:

@@ -1,6 +1,7 @@
 """How commands print: tables, JSON, and progress."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,3 +50,21 @@ def progress(label: str, total: int) -> Iterator[Callable[..., None]]:
             print(f"{label}: {done} of {total}", file=sys.stderr, flush=True)
 
     yield advance
+
+
+@contextmanager
+def status() -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows how work stands: in place on a terminal, else now and then."""
+    if sys.stderr.isatty():
+        with Console(stderr=True).status("Starting") as line:
+            yield lambda text: line.update(Text(text))
+        return
+    printed = -math.inf
+
+    def show(text: str) -> None:
+        nonlocal printed
+        if time.monotonic() - printed >= SECONDS_BETWEEN_LINES:
+            printed = time.monotonic()
+            print(text, file=sys.stderr, flush=True)
+
+    yield show

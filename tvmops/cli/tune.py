@@ -1,0 +1,178 @@
+"""`tvmops tune`."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tvmops.bench import workloads
+from tvmops.bench.gradients import wanted_gradients
+from tvmops.bench.request import share_out
+from tvmops.cli import selection
+from tvmops.cli.output import print_json, print_table, status
+from tvmops.compiler.bundles import levels_of
+from tvmops.compiler.compilers import Compilers, check_tools
+from tvmops.compiler.declaration import Declared
+from tvmops.compiler.workload import Workload
+from tvmops.errors import InvalidArgumentError, UnavailableError
+from tvmops.runtime.cuda.gpu import PORTABLE
+from tvmops.tune import logs
+from tvmops.tune.job import Progress, Tuner
+from tvmops.tune.stations import open_stations
+from tvmops.tune.subjects import call_of
+
+WINDING_UP = 1.0  # Seconds of the budget that are kept for starting Python and stopping helpers.
+
+
+def tune(
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="OP", help="Built-in names, file.py:name or package.module:name."),
+    ],
+    shapes: selection.Shapes = None,
+    dtypes: selection.Types = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            "--target",
+            metavar="T",
+            help="cpu or cuda, or the level or chip that the host must have. The default is this "
+            "processor, or what the key's servers have.",
+        ),
+    ] = None,
+    budget: Annotated[
+        float, typer.Option("--budget", metavar="SECONDS", help="Wall time for the whole job.")
+    ] = 60,
+    log_dir: selection.LogFolder = None,
+    tracker: Annotated[
+        str | None, typer.Option("--tracker", metavar="HOST:PORT", help="Measure on its servers.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="NAME", help="Which of the tracker's servers.")
+    ] = None,
+    sets: selection.Sets = None,
+    withs: selection.Withs = None,
+    as_json: selection.AsJson = False,
+) -> None:
+    """Search for faster schedules at your shapes, forward and gradient, and log what wins.
+
+    Later calls and builds use the result. Run the same command again to go on searching.
+    """
+    deadline = time.monotonic() + budget - WINDING_UP
+    if not 0 < budget < math.inf:
+        raise InvalidArgumentError(f"--budget: the value is {budget:g}, but must be over 0 seconds.")
+    if bool(tracker) != bool(key):
+        raise InvalidArgumentError("--tracker: it needs --key, and --key needs it.")
+    levels = levels_of(target) if target else ()
+    device = ("cuda" if levels[0].startswith(PORTABLE) else "cpu") if levels else None
+    operators = [selection.declared(name) for name in names]
+    folder, done = log_dir or logs.own_folder(), []
+
+    with Compilers() as compilers, open_stations(tracker, key, device if tracker else device or "cpu") as stations:
+        host = stations.host.target
+        if target not in (None, "cpu", "native", PORTABLE, host):
+            raise UnavailableError(
+                f"--target: the value is {target}, but the host that measures is {host}. Leave it "
+                "out, or tune on a host of that kind."
+            )
+        chosen = _work(operators, shapes or (), selection.dtypes(dtypes), sets, withs, host)
+        calls = [call_of(*each, host) for each in chosen]
+        check_tools([calls[0].job(None)])
+        weights = [2 if call.subject.variant.gradients else 1 for call in calls]
+        with status() as show:
+            for place, call in enumerate(calls):
+                tuner = Tuner(call, stations, compilers, folder, lambda p: show(_line(p, deadline)))
+                share = (deadline - time.monotonic()) * weights[place] / sum(weights[place:])
+                done.append(tuner.run(time.monotonic() + share))
+
+    if as_json:
+        print_json({"target": host, "log_dir": str(folder), "results": list(map(_summary, done))})
+    else:
+        _print(done, host, folder)
+    if not any(progress.result for progress in done):
+        raise UnavailableError(
+            f"{operators[0].__name__}: the job ended with no result. Run it again, with a larger "
+            "--budget if no candidate failed: it goes on from the log."
+        )
+
+
+def _work(
+    operators: Sequence[Declared[...]],
+    shapes: Sequence[str],
+    dtypes: Sequence[str],
+    sets: Sequence[str] | None,
+    withs: Sequence[str] | None,
+    host: str,
+) -> list[tuple[Declared[...], Workload, tuple[str, ...]]]:
+    """Return each call and its gradients. For a shape: training's, the first input's, and none."""
+    device, found = "cuda" if host.startswith(PORTABLE) else "cpu", []
+    requests = share_out([op._signature for op in operators], shapes, sets or (), withs or ())
+    for op, request in zip(operators, requests, strict=True):
+        if shapes and not request.shapes:
+            continue
+        extra = selection.extra_inputs(op, request.withs)
+        for work in workloads.described(op, request.shapes, dtypes, extra, request.options, device):
+            workloads.check_size(work, processes=1)
+            wanted = wanted_gradients(op, work)
+            each = [wanted, wanted[:1], ()] if shapes else [wanted]
+            found += [(op, replace(work, wrt=wrt), wrt) for wrt in dict.fromkeys(each)]
+    return found
+
+
+def _name(progress: Progress) -> str:
+    subject = progress.call.subject
+    return f"{subject.operator} {'x'.join(map(str, subject.shape))} {subject.options}".strip()
+
+
+def _line(progress: Progress, deadline: float) -> str:
+    kind = "gradient" if progress.call.subject.variant.gradients else "forward"
+    best = max(record.speedup for record in progress.trials)
+    left = max(deadline - time.monotonic(), 0)
+    return (
+        f"Tuning {_name(progress)}, {kind}: {len(progress.trials)} tried, the best so far "
+        f"{best:.2f}x the default, {left:.0f} s left"
+    )
+
+
+def _summary(progress: Progress) -> dict[str, Any]:
+    subject, result = progress.call.subject, progress.result
+    return {
+        "operator": subject.operator,
+        "shape": subject.shape,
+        "options": subject.options,
+        "variant": str(subject.variant),
+        "measured": len(progress.trials) - progress.resumed,
+        "resumed": progress.resumed,
+        "failed": Counter(record.status for record in progress.trials if record.status != "ok"),
+        "default_seconds": result and statistics.median(result.default_times),
+        "tuned_seconds": result and statistics.median(result.times),
+        "speedup": result and result.speedup,
+        "used": bool(result and result.won),
+        "record": result and result.name,
+        "schedule": result and dict(result.settings),
+    }
+
+
+def _print(done: Sequence[Progress], host: str, folder: Path) -> None:
+    def row(progress: Progress) -> list[str]:
+        s = _summary(progress)
+        notes = [f"{s['resumed']} before"] * bool(s["resumed"])
+        notes += [f"{count} {status}" for status, count in s["failed"].items()]
+        tried = str(s["measured"]) + (f" ({', '.join(notes)})" if notes else "")
+        if not progress.result:
+            return [_name(progress), s["variant"], tried, "-", "-", "-", "no result in the time"]
+        times = [f"{s[key] * 1e3:.4g}" for key in ("default_seconds", "tuned_seconds")]
+        used = f"record {s['record']}" if s["used"] else "the default"
+        return [_name(progress), s["variant"], tried, *times, f"{s['speedup']:.2f}x", used]
+
+    columns = ("work", "variant", "candidates", "default ms", "tuned ms", "speed-up", "calls use")
+    print_table(columns, map(row, done))
+    print(f"Measured on {host}. The logs are in {folder}.")
+    if folder.absolute() not in (known.absolute() for known in logs.folders()):
+        print("To use them, set TVMOPS_TUNING_LOGS to that folder, or build with --log-dir.")
