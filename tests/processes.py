@@ -1,9 +1,10 @@
-"""Runs Python code in a fresh process."""
+"""Runs Python code in a fresh process, and watches processes."""
 
 import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import tvmops
@@ -30,3 +31,31 @@ def run_python(*blocks, package=PACKAGE, **variables):
     )
     assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}{done.stderr}"
     return done.stdout.strip()
+
+
+def children(pid):
+    """Return the processes that any thread of a process has started."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        if (fields := _status(path.name)) and int(fields[1]) == pid:
+            found.append(int(path.name))
+    return found
+
+
+def is_running(pid):
+    return (_status(pid) or "Z")[0] != "Z"
+
+
+def _status(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition was not met in time"
+        time.sleep(0.05)
+    return result

@@ -99,3 +99,11 @@ int cuMemcpy(void* to, const void* from, size_t size) {
   return 0;
 }
 int cuStreamSynchronize(void* stream) { IN_CONTEXT(""); return stream != NULL; }
+int cuMemsetD32_v2(void* address, unsigned value, size_t count) { IN_CONTEXT("%zu", count); return 0; }
+int cuEventCreate(void** event, unsigned flags) { IN_CONTEXT(""); *event = malloc(1); return 0; }
+int cuEventRecord(void* event, void* stream) { IN_CONTEXT(""); return !event || stream; }
+int cuEventElapsedTime(float* milliseconds, void* start, void* end) {
+  IN_CONTEXT("");
+  *milliseconds = 0.25;
+  return start == end;
+}

@@ -62,7 +62,8 @@ def test_prototypes_and_constants_match_cuda_h(needs_nvcc):
     for name, types in driver._PROTOTYPES.items():
         claims.append(f"takes<{', '.join(str(shape_of(kind)) for kind in types)}>({name})")
         # The header maps a plain name to its current version, which is the symbol to load.
-        claims.append(f'sizeof(TEXT({name.removesuffix("_v2")})) == sizeof("{name}")')
+        if name != "cuEventElapsedTime":  # Its second version is only in drivers from CUDA 12.8.
+            claims.append(f'sizeof(TEXT({name.removesuffix("_v2")})) == sizeof("{name}")')
     head = _SHAPES + "#define QUOTE(x) #x\n#define TEXT(x) QUOTE(x)\n"
     nvcc.run("cuda.h", head + "".join(f"static_assert(({c}));\n" for c in claims), "-ptx")
     with pytest.raises(UnavailableError, match="static assertion"):

@@ -6,7 +6,7 @@ import functools
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from tvmops.runtime.cuda.gpu import Code, GpuError
@@ -37,6 +37,10 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cuMemFree_v2": [c_uint64],
     "cuMemcpy": [c_uint64, c_uint64, c_size_t],
     "cuStreamSynchronize": [c_void_p],
+    "cuMemsetD32_v2": [c_uint64, c_uint, c_size_t],
+    "cuEventCreate": [POINTER(c_void_p), c_uint],
+    "cuEventRecord": [c_void_p, c_void_p],
+    "cuEventElapsedTime": [POINTER(c_float), c_void_p, c_void_p],
 }
 
 
@@ -166,6 +170,22 @@ class RealGpu:
         with self.active():
             _call("cuMemcpy", to, source, size)
             _call("cuStreamSynchronize", None)
+
+    def clear(self, address: int, size: int) -> None:
+        """Queue the zeroing of memory on the default stream. This and the rest need `active`."""
+        _call("cuMemsetD32_v2", address, 0, size // 4)
+
+    def event(self) -> int:
+        """Return a new event, which lasts as long as the process."""
+        return _get(c_void_p, "cuEventCreate", 0)
+
+    def record(self, event: int) -> None:
+        _call("cuEventRecord", event, None)
+
+    def seconds_between(self, start: int, end: int) -> float:
+        """Wait for the default stream, and return the time between two of its events."""
+        _call("cuStreamSynchronize", None)
+        return _get(c_float, "cuEventElapsedTime", start, end) / 1000
 
 
 class _Owner:

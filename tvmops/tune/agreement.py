@@ -1,0 +1,68 @@
+"""Compares a candidate's results with the default kernel's. Only the order of sums may differ."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tvmops.runtime.dtypes import compute_type
+
+# The error allowed, as shares of an element and of the mean magnitude.
+_SHARES = {"float32": (1e-4, 1e-5), "float64": (1e-11, 1e-12)}
+# One rounding: as a share of an element, and the step between subnormal numbers.
+_ROUNDING = {"float16": (2.0**-10, 2.0**-24), "bfloat16": (2.0**-7, 2.0**-133)}
+_CHUNK = 1 << 16  # Elements whose temporaries stay in the cache.
+
+
+class Expected:
+    """One of the default kernel's results, with the error that is allowed around it."""
+
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        self._name, self._array = name, array
+        self._wide = compute_type(array.dtype.name)
+        of_element, of_mean = _SHARES[self._wide]
+        rounding, step = _ROUNDING.get(array.dtype.name, (0.0, 0.0))
+        self._relative = of_element + rounding
+        self._absolute = of_mean * self._mean_magnitude() + step
+
+    def mismatch(self, found: np.ndarray) -> str:
+        """Describe the first element that is too far off, or return "" if there is none."""
+        bits = f"u{found.itemsize}"
+        for number, (ours, theirs) in enumerate(
+            zip(_chunks(self._array), _chunks(found), strict=True)
+        ):
+            differ = ours.view(bits) != theirs.view(bits)
+            if not differ.any():
+                continue
+            # Widening is slow, and few 16-bit results differ at all.
+            chosen = differ if found.itemsize == 2 else slice(None)
+            wrong = self._too_far(ours[chosen], theirs[chosen])
+            if wrong.size:
+                index = np.arange(ours.size)[chosen][wrong[0]]
+                at = list(map(int, np.unravel_index(number * _CHUNK + index, found.shape)))
+                return (
+                    f"{self._name}{f' at {at}' if at else ''} is {theirs[index]!s}, but the "
+                    f"default kernel gives {ours[index]!s}"
+                )
+        return ""
+
+    def _too_far(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        ours, theirs = ours.astype(self._wide, copy=False), theirs.astype(self._wide, copy=False)
+        with np.errstate(all="ignore"):
+            excess = np.abs(theirs - ours)
+            excess -= self._relative * np.abs(ours)  # NaN where ours is not finite.
+            suspects = np.flatnonzero(~(excess <= self._absolute))
+        ours, theirs = ours[suspects], theirs[suspects]
+        return suspects[(ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))]
+
+    def _mean_magnitude(self) -> float:
+        mean = 0.0
+        for chunk in _chunks(self._array):
+            shares = np.abs(chunk.astype(self._wide, copy=False)) / self._array.size
+            total = shares.sum()
+            mean += float(total if np.isfinite(total) else shares[np.isfinite(shares)].sum())
+        return mean
+
+
+def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))

@@ -1,0 +1,108 @@
+"""A compiled candidate as an operator that can be called, checked, and launched again."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvmops.runtime.arrays import address
+from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.cuda.kernel import CudaKernel
+from tvmops.runtime.cuda.places import DeviceArray
+from tvmops.runtime.library import CpuKernel, Kernel, Run, open_library
+from tvmops.runtime.operator import Arrays, Operator
+from tvmops.runtime.place import Place, Shape
+from tvmops.runtime.plan import Plan
+from tvmops.runtime.signature import Signature
+from tvmops.runtime.tuning import Extent
+from tvmops.runtime.variant import Variant
+from tvmops.tune.trials import Compiled
+
+# In every floating-point type these bytes are a huge finite number. NaN would pass for a result
+# wherever the right one is NaN.
+_UNWRITTEN = 0x7B
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel's run and its arguments, with the arrays that their addresses point into."""
+
+    run: Run
+    words: Sequence[int]
+    arrays: object
+
+
+class Loaded(Operator[...]):
+    """An operator with a single kernel."""
+
+    def __init__(self, signature: Signature, compiled: Compiled, gpu: Gpu | None) -> None:
+        super().__init__(signature)
+        self._wrt = compiled.variant.gradients
+        self._only = _load(compiled, gpu)
+        self._launches: list[Launch] | None = None
+
+    def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
+        return self._only
+
+    def result_shape(self, arguments: Mapping[str, Any]) -> Shape:
+        options = dict(arguments)
+        place, arrays = self._bind((), options)
+        return self._plan(place, arrays, (), options).result_shape
+
+    def call(self, arguments: Mapping[str, Any]) -> Any:
+        """Make the call that a user would."""
+        return self.value_and_grad(wrt=self._wrt, **arguments) if self._wrt else self(**arguments)
+
+    def observe(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], Launch]:
+        """Call with outputs that hold no earlier answer. Return them by name, and the launch."""
+        launches: list[Launch] = []
+        self._launches = launches
+        try:
+            results = self.call(arguments)
+        finally:
+            self._launches = None
+        value, gradients = results if self._wrt else (results, ())
+        names = (f"the gradient of {name}" for name in self._wrt)
+        return {"the result": value, **dict(zip(names, gradients, strict=True))}, launches[0]
+
+    def _launch(
+        self,
+        place: Place,
+        plan: Plan,
+        arrays: Arrays,
+        clean: Arrays,
+        upstream: tuple[Any, int],
+        result: Any,
+        gradients: Arrays,
+    ) -> None:
+        if (launches := self._launches) is not None:
+            run = plan.run
+
+            def recorded(place: Any, words: Sequence[int]) -> int:
+                launches.append(Launch(run, words, (clean, upstream, result, gradients)))
+                return run(place, words)
+
+            plan = replace(plan, run=recorded)
+            for output in (result, *gradients):
+                _spoil(output)
+        super()._launch(place, plan, arrays, clean, upstream, result, gradients)
+
+
+def _load(compiled: Compiled, gpu: Gpu | None) -> Kernel:
+    if gpu:
+        return CudaKernel(compiled.module, compiled.symbol, compiled.variant, gpu)
+    with tempfile.NamedTemporaryFile(prefix="tvmops-", suffix=".so") as file:
+        file.write(compiled.module)
+        file.flush()
+        return CpuKernel(open_library(Path(file.name)), compiled.symbol, compiled.variant)
+
+
+def _spoil(output: Any) -> None:
+    if isinstance(output, DeviceArray):
+        filler = np.full(output.nbytes, _UNWRITTEN, np.uint8)
+        output.gpu.copy(output.address, address(filler), output.nbytes)
+    elif output is not None:
+        output.reshape(-1).view(np.uint8).fill(_UNWRITTEN)

@@ -1,0 +1,60 @@
+"""Where a tuning job has its candidates measured: on this machine, or on a tracker's servers."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from tvmops.child import Cancelled
+from tvmops.errors import InvalidArgumentError
+from tvmops.tune.measurer import Measurer
+from tvmops.tune.trials import Compiled, Host, Trial, Work
+
+
+class Stations(Protocol):
+    host: Host
+    local: bool  # If so, other work on this machine disturbs the times.
+
+    def measure(
+        self, work: Work, candidates: Iterable[Compiled], seconds: float, deadline: float
+    ) -> Iterator[tuple[Compiled, Trial]]:
+        """Yield each candidate with its trial as it finishes, timed for about `seconds`.
+
+        At `deadline`, by time.monotonic, this returns without those that are not done. The
+        inputs are made again whenever `work` is not the same object as last time.
+        """
+
+    def close(self) -> None: ...
+
+
+class ThisMachine:
+    local = True
+
+    def __init__(self, device: str) -> None:
+        self._measurer = Measurer("tune", device)
+        self.host = self._measurer.host
+
+    def measure(
+        self, work: Work, candidates: Iterable[Compiled], seconds: float, deadline: float
+    ) -> Iterator[tuple[Compiled, Trial]]:
+        def late() -> bool:
+            return time.monotonic() >= deadline
+
+        with contextlib.suppress(Cancelled):
+            for compiled in candidates:
+                if time.monotonic() + seconds > deadline:
+                    return
+                yield compiled, self._measurer.measure(work, compiled, seconds, late)
+
+    def close(self) -> None:
+        self._measurer.close()
+
+
+def open_stations(
+    tracker: str | None, key: str | None, device: str | None
+) -> contextlib.AbstractContextManager[Stations]:
+    """With no `device`, this machine measures on its processor, and servers on what they serve."""
+    if (tracker is None) != (key is None):
+        given, missing = ("--key", "--tracker") if tracker is None else ("--tracker", "--key")
+        raise InvalidArgumentError(f"tune: {given} is given without {missing}, but needs it.")
+    return contextlib.closing(ThisMachine(device or "cpu"))
