@@ -4,11 +4,11 @@ import sys
 
 import typer
 
-from tvmops.cli import bench, build, check, info, listing, show
+from tvmops.cli import bench, build, check, info, listing, show, tune
 from tvmops.errors import Error, InvalidArgumentError
 
 app = typer.Typer(
-    help="Build, check and time tvmops' kernels.",
+    help="Build, check, time and tune tvmops' kernels.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -18,6 +18,7 @@ app.command("list")(listing.list_operators)
 app.command()(build.build)
 app.command()(check.check)
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(show.show)
 app.command()(info.info)
 

@@ -20,15 +20,6 @@ from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.threads import get_num_threads
 
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="512x50257",
-        help="The first input's shape, or sizes by axis name, as in rows=512,cols=4096. May be "
-        "repeated. The default is the operator's workloads.",
-    ),
-]
 PlotFile = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
 ]
@@ -38,7 +29,7 @@ def bench(
     names: selection.Names = None,
     bundle: selection.BundleFolder = None,
     device: selection.Device = "cpu",
-    shapes: Shapes = None,
+    shapes: selection.Shapes = None,
     dtypes: selection.Types = None,
     sets: selection.Sets = None,
     withs: selection.Withs = None,

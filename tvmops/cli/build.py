@@ -33,6 +33,7 @@ def build(
     dtypes: selection.Types = None,
     sets: selection.Sets = None,
     withs: selection.Withs = None,
+    log_dir: selection.LogFolder = None,
     as_json: selection.AsJson = False,
 ) -> None:
     """Compile operators into a bundle, which loads without TVM or a compiler.
@@ -53,7 +54,7 @@ def build(
             for name, dtype in selection.extra_inputs(operator, [text], operators).items():
                 extra.setdefault(name, []).extend([dtype] if dtype else [])
     types = selection.dtypes(dtypes) or bundles.DEFAULT_TYPES
-    start = time.monotonic()
+    start, folders = time.monotonic(), selection.log_folders(log_dir)
     jobs = bundles.plan(operators, targets or ["cpu"], types, extra, settings)
     origins = {operator.__name__: bundles.origin(operator) for operator in operators}
     samples = {}
@@ -64,16 +65,25 @@ def build(
             )
         except InvalidArgumentError as error:
             print(f"{error} So the bundle gets no samples to check it with.", file=sys.stderr)
+    tuned = bundles.tuned(operators, jobs, folders)
+    jobs += tuned
     with progress("Compiling kernels", len(jobs)) as advance:
         manifest = bundles.build(jobs, output, advance, origins, samples)
     seconds = time.monotonic() - start
     levels = [module.target for module in manifest.modules]
     if as_json:
         print_json(
-            {"folder": str(output), "targets": levels, "kernels": len(jobs), "seconds": seconds}
+            {
+                "folder": str(output),
+                "targets": levels,
+                "kernels": len(jobs),
+                "tuned": len(tuned),
+                "seconds": seconds,
+            }
         )
     else:
-        print(f"Built {output}: {len(jobs)} kernels for {', '.join(levels)} in {seconds:.0f} s.")
+        kernels = f"{len(jobs)} kernels" + (f" ({len(tuned)} tuned)" if tuned else "")
+        print(f"Built {output}: {kernels} for {', '.join(levels)} in {seconds:.0f} s.")
 
 
 def _samples(operator: Declared[...], jobs: list[Job], settings: dict[str, Any]) -> bytes:

@@ -20,6 +20,7 @@ from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import checked
 from tvmops.runtime.signature import Signature
+from tvmops.tune import logs
 
 T = TypeVar("T")
 
@@ -49,6 +50,19 @@ Withs = Annotated[
         metavar="INPUT[:TYPE]",
         help="An optional input, or an input's type: weight, labels:float32.",
     ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="512x50257",
+        help="The first input's shape, or sizes by axis name, as in rows=512,cols=4096. May be "
+        "repeated. The default is the operator's workloads.",
+    ),
+]
+LogFolder = Annotated[
+    Path | None,
+    typer.Option("--log-dir", metavar="DIR", help="A folder of tuning logs, before your own."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -80,6 +94,12 @@ def operators(
         loaded = load(bundle)
         found = [getattr(loaded, name.rpartition(":")[2]) for name in names or loaded._operators]
     return [(operator, declaration_of(operator)) for operator in dict.fromkeys(found)]
+
+
+def log_folders(first: Path | None) -> list[Path]:
+    if first and not first.is_dir():
+        raise InvalidArgumentError(f"--log-dir: {first} is not a folder.")
+    return logs.folders(first)
 
 
 def check_device(device: str) -> None:

@@ -6,12 +6,16 @@ from typing import Annotated
 
 import typer
 
+from tvmops.bench.workloads import described
 from tvmops.cli import selection
 from tvmops.compiler.bundles import levels_of, possible
 from tvmops.compiler.jobs import Job
 from tvmops.compiler.toolchain import import_tvm
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.variant import plain_variant
+from tvmops.tune import lookup
+from tvmops.tune.records import Record
+from tvmops.tune.subjects import call_of
 
 
 class Stage(StrEnum):
@@ -38,6 +42,11 @@ def show(
     ] = "float32",
     sets: selection.Sets = None,
     withs: selection.Withs = None,
+    shape: Annotated[
+        str | None,
+        typer.Option("--shape", metavar="512x50257", help="Show the tuned kernel for this shape."),
+    ] = None,
+    log_dir: selection.LogFolder = None,
 ) -> None:
     """Print the kernel for an operator's value and gradient, at one stage of compiling."""
     operator = selection.declared(name)
@@ -52,16 +61,39 @@ def show(
             )
     variant = plain_variant(signature, dtype, extra, options)
     wanted = [variant, replace(variant, gradients=(signature.leader.name,))]
-    job = Job(operator, possible(operator, wanted)[-1], levels_of(target)[0])
+    variant, level = possible(operator, wanted)[-1], levels_of(target)[0]
+    folders, record = selection.log_folders(log_dir), None
+    if shape:
+        (work,) = described(operator, [shape], [dtype], extra, options, "cpu")
+        subject = call_of(operator, work, variant.gradients, level).subject
+        variant = subject.variant
+        record = lookup.best(
+            signature.name, operator._identity, level, variant, subject.extent, folders
+        )
+    job = Job(operator, replace(variant, tuning=record.tuning) if record else variant, level)
     import_tvm()
     from tvmops.compiler import listings
 
     comment = "//" if job.is_cuda and stage is Stage.source else "#"
     print(f"{comment} {name} for {job.level}: {job.variant}")
+    print(f"{comment} It uses {_words(record) if record else 'the default schedule'}.")
+    for other in [] if shape else lookup.in_use(signature.name, operator._identity, level, folders):
+        if other.subject.variant == variant:
+            sizes = "x".join(map(str, other.subject.shape))
+            print(f"{comment} With --shape {sizes}: {_words(other)}.")
     print(
         {
             Stage.te: lambda job: listings.declared(operator, job.variant),
             Stage.schedule: listings.scheduled,
             Stage.source: listings.assembly,
         }[stage](job)
+    )
+
+
+def _words(record: Record) -> str:
+    fewest, most = record.subject.row_range
+    settings = " ".join(f"{name}={value}" for name, value in record.settings)
+    return (
+        f"tuning record {record.name}, for {fewest} to {most} rows, measured at "
+        f"{record.speedup:.2f}x the default ({settings})"
     )

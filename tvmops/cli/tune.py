@@ -66,15 +66,15 @@ def tune(
     """
     deadline = time.monotonic() + budget - WINDING_UP
     if not 0 < budget < math.inf:
-        raise InvalidArgumentError(f"--budget: the value is {budget:g}, but must be over 0 seconds.")
-    if bool(tracker) != bool(key):
-        raise InvalidArgumentError("--tracker: it needs --key, and --key needs it.")
+        raise InvalidArgumentError(
+            f"--budget: the value is {budget:g}, but must be over 0 seconds."
+        )
     levels = levels_of(target) if target else ()
     device = ("cuda" if levels[0].startswith(PORTABLE) else "cpu") if levels else None
     operators = [selection.declared(name) for name in names]
     folder, done = log_dir or logs.own_folder(), []
 
-    with Compilers() as compilers, open_stations(tracker, key, device if tracker else device or "cpu") as stations:
+    with Compilers() as compilers, open_stations(tracker, key, device) as stations:
         host = stations.host.target
         if target not in (None, "cpu", "native", PORTABLE, host):
             raise UnavailableError(

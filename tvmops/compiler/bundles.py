@@ -1,6 +1,7 @@
 """Builds a bundle: chooses its variants, compiles them for each target, and writes the folder."""
 
 import hashlib
+import itertools
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,7 @@ from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
 from tvmops.runtime.manifest import Entry, Manifest, Module, Samples
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
 from tvmops.runtime.variant import Variant
+from tvmops.tune import logs, lookup
 from tvmops.version import VERSION
 
 DEFAULT_TYPES = ("float32", "bfloat16")
@@ -71,6 +73,25 @@ def plan(
     for name, values in (settings or {}).items():
         for value in values:
             _check_included(operators, jobs, name, value)
+    return jobs
+
+
+def tuned(
+    operators: Sequence[Declared[...]], planned: Sequence[Job], folders: Sequence[Path]
+) -> list[Job]:
+    """Return a kernel for each tuning record that calls of the planned ones would use."""
+    jobs = []
+    for operator, level in itertools.product(operators, dict.fromkeys(j.level for j in planned)):
+        name, signature = operator.__name__, operator._signature
+        held = [job.variant for job in planned if job.name == name]
+        is_cuda = level.startswith(PORTABLE)
+        # Any CUDA module may be the one that a chip loads, so each gets every chip's records.
+        for target in logs.chips(folders) if is_cuda else [level]:
+            for record in lookup.in_use(name, operator._identity, target, folders):
+                variant = record.subject.variant
+                if any(other.serves(variant, signature) for other in held):
+                    source = operator._source(variant, waits=not is_cuda)
+                    jobs.append(Job(source, replace(variant, tuning=record.tuning), level))
     return jobs
 
 

@@ -12,7 +12,7 @@ from tvmops.compiler.parameters import signature_of
 from tvmops.compiler.program import Program
 from tvmops.compiler.snapshot import snapshot
 from tvmops.compiler.toolchain import import_tvm
-from tvmops.errors import InvalidArgumentError
+from tvmops.errors import Error, InvalidArgumentError
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
@@ -101,7 +101,10 @@ class UserOperator(Declared[P]):
         return Traced.of(self._signature, self._program(variant, waits))
 
     def _identity(self, variant: Variant) -> str:
-        return self._program(variant).digest()[:16]
+        try:
+            return self._program(variant).digest()[:16]
+        except (Error, KeyError):  # A record's variant may be one that it no longer has.
+            return ""
 
 
 def part(operator: Declared[...], name: str) -> Callable[[F], F]:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -95,19 +96,23 @@ class BundledOperator(Operator[...]):
         self._bundle, self._entry, self._origin = bundle, entry, entry.origin
         self._samples = _verified(bundle._folder, entry.samples) if entry.samples else None
         # The plainest variant that serves a call is the fastest.
-        self._variants = dict(
-            sorted(entry.kernels.items(), key=lambda k: (len(k[1].types), len(k[1].pattern)))
-        )
+        plain = (kernel for kernel in entry.kernels.items() if not kernel[1].tuning)
+        self._variants = dict(sorted(plain, key=lambda k: (len(k[1].types), len(k[1].pattern))))
         self._open = functools.cache(functools.partial(bundle._kernel, self.__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._bundle, self.__name__)
 
     def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
+        bundle = self._bundle
+        target = gpu.target if gpu else bundle._module.target if bundle._module else ""
+        for symbol, other in self._entry.kernels.items():
+            fits = other.tuning and other.tuning.fits(target, extent)
+            if fits and replace(other, tuning=None) == variant:
+                return self._open(symbol, other, gpu)
         for symbol, other in self._variants.items():
             if other.serves(variant, self._signature):
                 return self._open(symbol, other, gpu)
-        bundle = self._bundle
         raise UnavailableError(
             advice.for_missing(bundle._manifest, bundle._folder, self._entry, variant)
         )

@@ -34,6 +34,13 @@ def path_in(folder: Path, target: str, operator: str) -> Path:
     return folder / target.replace(":", "-") / f"{operator}.jsonl"
 
 
+def chips(folders: Sequence[Path]) -> list[str]:
+    """Return the CUDA targets that have logs."""
+    return sorted(
+        {p.name.replace("-", ":") for folder in folders for p in folder.glob("cuda-sm_*")}
+    )
+
+
 def read(path: Path) -> Sequence[Record]:
     """Return a log's records, with one warning for each that is damaged. No log is an empty one."""
     try:

@@ -41,7 +41,6 @@ def in_use(
     operator: str,
     identity: Identity,
     target: str,
-    wanted: Callable[[Variant], bool],
     folders: Sequence[Path],
 ) -> list[Record]:
     """Return each record that is the best at its own shape, in the order in which to try them."""
@@ -49,9 +48,7 @@ def in_use(
     for folder in folders:
         for record in sorted(_results(folder, target, operator), key=lambda r: -r.speedup):
             variant, extent = record.subject.variant, record.subject.extent
-            if wanted(variant) and record == best(
-                operator, identity, target, variant, extent, folders
-            ):
+            if record == best(operator, identity, target, variant, extent, folders):
                 found[record.name] = record
     return list(found.values())
 

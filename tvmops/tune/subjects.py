@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.check.samples import make_inputs
-from tvmops.compiler.declaration import Declared, Workload
+from tvmops.compiler.declaration import Declared
 from tvmops.compiler.graph import TRUE, Node, argument, const, substitute
 from tvmops.compiler.jobs import Job
+from tvmops.compiler.workload import Workload
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.options import check_options
 from tvmops.runtime.place import Shape
