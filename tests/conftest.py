@@ -14,9 +14,10 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Give the run, with its workers and subprocesses, one cache of its own."""
+    """Give the run, with its workers and subprocesses, a cache and logs of its own."""
     if not hasattr(config, "workerinput"):
         folder = os.environ["TVMOPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="tvmops-tests-")
+        os.environ["TVMOPS_TUNING_LOGS"] = f"{folder}/tuning_logs"
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

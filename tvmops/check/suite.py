@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tvmops.check import compare
+from tvmops.check import compare, tuned
 from tvmops.check.case import Case, Group
 from tvmops.check.cases import Cases
 from tvmops.check.gradients.run import check_grad
@@ -58,6 +58,8 @@ class Suite:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self._seed = operator.__name__, seed
+        self._operator, self._gpu = operator, gpu
+        self._tuned_types: set[str] = set()
         self._placed = OnGpu(operator, gpu) if gpu else operator
         self._cases = _cases(operator, seed, settings or {})
         self.groups, self.notes = self._cases.groups, list(self._cases.notes)
@@ -100,6 +102,7 @@ class Suite:
             if share > 1
         ]
         failures += [mismatch] if mismatch else []
+        failures += self._tuned(group.dtype, case.options)
         return Outcome(calls, *max(worst.values()), differences, tuple(failures))
 
     def _shares(self, group: Group, case: Case) -> dict[str, float]:
@@ -109,6 +112,17 @@ class Suite:
         for wrt in filter(None, alone):
             shares |= compare.two_pass(self._placed, case, wrt)
         return shares
+
+    def _tuned(self, dtype: str, options: Mapping[str, Any]) -> list[Error]:
+        operator = self._operator
+        if not isinstance(operator, BundledOperator) or dtype in self._tuned_types:
+            return []
+        self._tuned_types.add(dtype)
+        declared = declaration_of(operator) or operator
+        found = list(tuned.mismatches(operator, declared, self._gpu, dtype, options))
+        if found:
+            self.notes.append(f"Each {dtype} tuned kernel is compared with the default one.")
+        return [MismatchError(f"{self.name}: {problem}.") for problem in found if problem]
 
     def _differences(self, case: Case) -> int:
         arguments, wrt = {**case.inputs, **case.options}, tuple(case.gradients)

@@ -27,6 +27,7 @@ from tvmops.tune.job import Progress, Tuner
 from tvmops.tune.stations import open_stations
 from tvmops.tune.subjects import call_of
 
+UNSTEADY = 1.5  # A mean that is this many times the median comes from stalls.
 WINDING_UP = 1.0  # Seconds of the budget that are kept for starting Python and stopping helpers.
 
 
@@ -174,5 +175,8 @@ def _print(done: Sequence[Progress], host: str, folder: Path) -> None:
     columns = ("work", "variant", "candidates", "default ms", "tuned ms", "speed-up", "calls use")
     print_table(columns, map(row, done))
     print(f"Measured on {host}. The logs are in {folder}.")
+    results = [progress.result.default_times for progress in done if progress.result]
+    if any(statistics.mean(times) > UNSTEADY * statistics.median(times) for times in results):
+        print("The times were unsteady. If the host was busy, tune again with a new --log-dir.")
     if folder.absolute() not in (known.absolute() for known in logs.folders()):
         print("To use them, set TVMOPS_TUNING_LOGS to that folder, or build with --log-dir.")

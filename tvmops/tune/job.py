@@ -11,7 +11,7 @@ from tvmops.compiler.compilers import Compilers
 from tvmops.compiler.toolchain import TVM_VERSIONS, import_tvm
 from tvmops.errors import Error
 from tvmops.runtime.tuning import Settings
-from tvmops.tune import logs
+from tvmops.tune import logs, lookup
 from tvmops.tune.records import Record
 from tvmops.tune.stations import Stations
 from tvmops.tune.subjects import Call
@@ -85,11 +85,26 @@ class Tuner:
             work = Work(
                 job.operator._signature, call.sample, call.shapes, call.request.options, default
             )
-            search = Search(call.space(), max(BATCH, 2 * self._compilers.count), self._speedups)
+            search = Search(
+                call.space(), max(BATCH, 2 * self._compilers.count), self._speedups, self._in_use()
+            )
             while time.monotonic() < search_ends and (batch := search.propose()):
                 self._try(work, batch, search_ends)
             return self._progress(self._confirm(work, min(deadline, time.monotonic() + longest)))
         return self._progress()
+
+    def _in_use(self) -> list[Settings]:
+        """Return the settings that calls use now. A result would overrule them, so they compete."""
+        operator, subject = self._call.operator, self._call.subject
+        record = lookup.best(
+            subject.operator,
+            operator._identity,
+            subject.target,
+            subject.variant,
+            subject.extent,
+            logs.folders(),
+        )
+        return [record.settings] if record else []
 
     def _try(self, work: Work, batch: Sequence[Settings], deadline: float) -> None:
         # Half of the time that is left, so that what gets compiled also gets measured.

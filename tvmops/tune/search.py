@@ -28,12 +28,18 @@ _FLOOR = 0.5  # Slower candidates, and failed ones, all count as this speed-up.
 
 
 class Search:
-    """Proposes settings that have not been tried: each rule's defaults, and then MetaSchedule's."""
+    """Proposes untried settings: `first`, each rule's defaults, then MetaSchedule's."""
 
-    def __init__(self, space: Space, batch: int, speedups: Mapping[Settings, float]) -> None:
+    def __init__(
+        self,
+        space: Space,
+        batch: int,
+        speedups: Mapping[Settings, float],
+        first: Sequence[Settings] = (),
+    ) -> None:
         """`speedups` holds what is known so far, with 0 for a failure. The caller adds to it."""
         self._speedups, self._batch = speedups, batch
-        self._waiting: list[Settings] = [((RULE, rule),) for rule in space] or [()]
+        self._waiting: list[Settings] = [*first, *(((RULE, rule),) for rule in space)] or [()]
         self._context = _context(space, batch, speedups) if space else None
 
     def propose(self) -> list[Settings]:

@@ -1,0 +1,110 @@
+import json
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_up_records import record, write
+
+from tvmops import InvalidArgumentError
+from tvmops.tune import logs, records
+
+A, B = record(speedup=2.0), record(speedup=3.0)
+LINE_A, LINE_B = (r.to_json().encode() for r in (A, B))
+BOM = b"\xef\xbb\xbf"
+
+
+def read(path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return list(logs.read(path)), [str(w.message) for w in caught]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LINE_A + b"\n" + LINE_B,
+        BOM + LINE_A + b"\r\n" + BOM + LINE_B + b"\r\n",
+        b"\n\n" + LINE_A + b"\n  \n" + LINE_B + b"\n\n",
+        LINE_A + b"\n" + LINE_B + b"\n" + LINE_A[:200],
+        LINE_A + b"\n" + LINE_B + b"\n" + LINE_A[:-1],
+    ],
+    ids=["no last newline", "marks and CRLF", "blank lines", "cut", "just cut"],
+)
+def test_a_log_as_editors_and_kills_leave_it_loads_and_grows(tmp_path, text):
+    path = write(tmp_path, A)
+    path.write_bytes(text)
+    assert read(path) == ([A, B], [])
+    write(tmp_path, A)
+    assert read(path) == ([A, B, A], [])
+
+
+def altered(**fields):
+    return json.dumps(json.loads(LINE_A) | fields).encode()
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (LINE_A[:90], "not JSON"),
+        (b"\xff\xfe\x00", "not JSON"),
+        (b"[" * 100_000, "not JSON"),
+        (b"x" * (3 << 20), "not JSON"),
+        (b"__import__('os').abort()", "not JSON"),
+        (b"[]", "wrong form"),
+        (b'{"format": 1}', "'workload' is missing"),
+        (altered(format=2), "format 2"),
+        (altered(times=[0]), "positive"),
+        (altered(times=[float("nan")]), "positive"),
+        (altered(times=[], default_times=[], status="crashed"), "positive"),
+        (altered(schedule={"wide_rows.unroll": 96}), "one of 1, 2, 4, 8, but the record gives 96"),
+        (altered(schedule={"wide_rows.unroll": 2.0}), "gives 2.0"),
+        (altered(schedule={"rule": "team_rows"}), "gives 'team_rows'"),
+        (altered(schedule={"speed": 1}), "no setting named 'speed'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_record_is_skipped_with_one_warning(tmp_path, line, reason):
+    path = write(tmp_path, A)
+    path.write_bytes(text := b"\n".join([LINE_A, line, LINE_B, b""]))
+    found, (warning,) = read(path)
+    assert found == [A, B] and warning.startswith(f"{path}, line 2: ") and reason in warning
+    assert path.read_bytes() == text
+    write(tmp_path, A)
+    assert read(path) == ([A, B, A], [])
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=4,
+)
+
+
+@given(st.data(), JSON)
+def test_any_value_in_any_field_gives_a_usable_record_or_a_reason(data, value):
+    content = json.loads(LINE_A)
+    part = data.draw(
+        st.sampled_from([content, content["workload"], content["workload"]["variant"]])
+    )
+    part[data.draw(st.sampled_from(sorted(part)))] = value
+    try:
+        found = records.parse(json.dumps(content))
+    except ValueError as error:
+        assert str(error)
+    else:
+        assert found.speedup > 0 and records.parse(found.to_json()).name == found.name
+        assert hash(found.tuning) == hash(found.tuning)
+
+
+def test_jobs_share_a_log(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        paths = list(pool.map(lambda _: write(tmp_path, A, B), range(100)))
+    assert read(paths[0]) == ([A, B] * 100, [])
+
+
+def test_a_log_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InvalidArgumentError, match="cannot be written"):
+        write(tmp_path / "file", A)

@@ -1,0 +1,140 @@
+"""Which record a call, a build and `show` use."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from made_up_records import LEVEL, record, write
+from processes import NO_TVM, run_python
+from tvm import te
+
+import tvmops
+from tvmops import softmax_with_cross_entropy as loss
+from tvmops.compiler.identity import source_identity
+from tvmops.ops import BUILT_IN
+from tvmops.runtime.arrays import HOST
+from tvmops.runtime.tuning import Extent
+from tvmops.tune import logs, lookup
+
+WINNER = record()
+VARIANT = WINNER.subject.variant
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVMOPS_TUNING_LOGS", str(tmp_path / "logs"))
+    monkeypatch.setattr(loss, "_plans", {})
+    return tmp_path / "logs"
+
+
+def best(*folders, extent=WINNER.subject.extent, variant=VARIANT):
+    return lookup.best(loss.__name__, loss._identity, LEVEL, variant, extent, folders)
+
+
+def used(operator, *arrays):
+    arrays += (None,) * (len(operator._names) - len(arrays))
+    tuning = operator._plan(HOST, arrays, (0,), {}).variant.tuning
+    return tuning and tuning.record
+
+
+def test_what_a_record_matches(folder):
+    write(folder, WINNER)
+    assert best(folder, extent=Extent(20, 77)) == best(folder, extent=Extent(80, 77)) == WINNER
+    for extent in (Extent(19, 77), Extent(81, 77), Extent(40, 78), Extent(40, 77, True)):
+        assert best(folder, extent=extent) is None
+    assert best(folder, variant=replace(VARIANT, gradients=())) is None
+    assert (
+        best(folder, variant=replace(VARIANT, types=(("logits", "float64"), VARIANT.types[1])))
+        is None
+    )
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        record(subject={"target": "x86-64-v9"}),
+        record(subject={"declaration": "older"}),
+        record(subject={"operator": "softmax"}),
+        record(final=False, won=False),
+        record(won=False),
+    ],
+)
+def test_a_record_that_is_never_applied(folder, other):
+    logs.append(logs.path_in(folder, LEVEL, loss.__name__), [other])
+    assert best(folder) is None
+
+
+def test_the_fastest_host_wins_and_a_later_job_overrules_its_own(folder, tmp_path):
+    faster = record(speedup=3.0, hardware={"threads": 64})
+    write(folder, faster, WINNER)
+    assert best(folder) == faster
+    write(folder, replace(faster, won=False, date="2026-02-02"))
+    assert best(folder) == WINNER
+    write(tmp_path / "first", record(won=False))
+    assert best(tmp_path / "none", folder) == WINNER and best(tmp_path / "first", folder) is None
+
+
+def test_a_call_a_bundle_and_show_use_it(folder, tmp_path, command):
+    write(folder, WINNER)
+    rng = np.random.default_rng(0)
+    logits, labels = rng.standard_normal((100, 77), np.float32), rng.integers(77, size=100)
+    flags = ("--target", "native", "--dtype", "float32", "--log-dir", folder)
+    assert command("build", loss.__name__, "-o", tmp_path / "kernels", *flags)[0] == 0
+    assert WINNER.name in (tmp_path / "kernels/manifest.json").read_text()
+    exact = loss.value_and_grad(logits, labels, reduction="sum")[1]
+    for operator in (loss, tvmops.load(tmp_path / "kernels").softmax_with_cross_entropy):
+        assert used(operator, logits[:33], labels[:33]) == WINNER.name
+        assert used(operator, logits, labels) is None
+        found = operator.value_and_grad(logits[:33], labels[:33], reduction="sum")[1]
+        np.testing.assert_allclose(found, exact[:33], rtol=1e-5)
+    assert (
+        f"uses tuning record {WINNER.name}" in command("show", loss.__name__, "--shape", "50x77")[1]
+    )
+    assert "uses the default" in command("show", loss.__name__, "--shape", "500x77")[1]
+    assert f"With --shape 40x77: tuning record {WINNER.name}" in command("show", loss.__name__)[1]
+    status, output, _ = command("check", "--bundle", tmp_path / "kernels")
+    assert status == 0 and "tuned kernel" in output
+
+    call = "import numpy as np, tvmops; x = np.zeros((33, 77), np.float32)"
+    run_python(NO_TVM, call, "tvmops.softmax_with_cross_entropy.value_and_grad(x, np.arange(33))")
+
+
+def test_a_users_record_ends_with_its_declaration(folder):
+    factor = [2.0]
+
+    @tvmops.operator(x="*rows cols")
+    def scaled(x):
+        return te.compute(x.shape, lambda r, c: x[r, c] * factor[0])
+
+    write(folder, made := record(scaled))
+    x = np.ones((40, 77), np.float32)
+    assert used(scaled, x) == made.name
+    factor[0] = 3.0
+    assert used(scaled, x) is None and (scaled(x) == 3).all()
+
+
+def test_a_built_ins_identity_follows_its_formulas_and_nothing_else(tmp_path):
+    def identity(name, text):
+        (path := tmp_path / f"{name}.py").write_text(text)
+        exec(compile(text, path, "exec"), names := {})
+        return source_identity(names["body"])
+
+    text = "K = 2\ndef helper(x): return x * K\n"
+    text += 'def body(x):\n "Doc."\n return helper(x)\ndef peer(): 1\n'
+    same = text.replace("Doc", "Other").replace("peer(): 1", "peer(): 2  # A comment.")
+    assert identity("a", text) == identity("b", same) != identity("c", text.replace("2", "3"))
+
+
+def test_shipped_records_are_winners_for_todays_declarations():
+    paths = list(logs.SHIPPED.glob("*/*.jsonl"))
+    assert paths
+    for path in paths:
+        found = logs.read(path)
+        assert [r.name for r in found] == [json.loads(line)["record"] for line in path.open()]
+        for shipped in found:
+            subject = shipped.subject
+            assert shipped.won and path == logs.path_in(
+                logs.SHIPPED, subject.target, subject.operator
+            )
+            assert subject.declaration == BUILT_IN[subject.operator]._identity(subject.variant)
