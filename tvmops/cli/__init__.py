@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tvmops.cli import bench, build, check, info, listing, show, tune
+from tvmops.cli import bench, build, check, info, listing, serve, show, tracker, tune
 from tvmops.errors import Error, InvalidArgumentError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command()(build.build)
 app.command()(check.check)
 app.command()(bench.bench)
 app.command()(tune.tune)
+app.command()(tracker.tracker)
+app.command()(serve.serve)
 app.command()(show.show)
 app.command()(info.info)
 

@@ -2,16 +2,20 @@
 
 import platform
 import shlex
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from tvmops.cli import selection
-from tvmops.cli.output import print_json
+from tvmops.cli.output import print_json, print_table
 from tvmops.compiler import cache, nvcc, toolchain
 from tvmops.errors import UnavailableError
 from tvmops.runtime import threads
 from tvmops.runtime.cuda import driver
 from tvmops.runtime.cuda.gpu import GpuError
 from tvmops.runtime.processor import model_name, runnable_levels
+from tvmops.tune import directory
+from tvmops.tune.addresses import tracker_address
 from tvmops.version import VERSION
 
 _PACKAGES = ("numpy", "apache-tvm", "apache-tvm-ffi", "torch", "jax", "matplotlib")
@@ -22,8 +26,16 @@ _USES = {
 }
 
 
-def info(as_json: selection.AsJson = False) -> None:
+def info(
+    tracker: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="List this tracker's servers instead.")
+    ] = None,
+    as_json: selection.AsJson = False,
+) -> None:
     """Print versions, the processor, GPUs, threads, the cache, and what is missing."""
+    if tracker is not None:
+        _list_servers(tracker, as_json)
+        return
     versions = {"tvmops": VERSION, "python": platform.python_version()}
     found = {package: toolchain.installed_version(package) for package in _PACKAGES}
     missing = [
@@ -80,3 +92,30 @@ def info(as_json: selection.AsJson = False) -> None:
     }
     for name, text in lines.items():
         print(f"{name:16}{text}")
+
+
+def _list_servers(tracker: str, as_json: bool) -> None:
+    address = tracker_address("info", tracker)
+    listing = directory.listing("info", address)
+    servers: list[dict[str, Any]] = [
+        {
+            "key": server.key,
+            "address": str(server.address),
+            "target": server.host and server.host.target,
+            "hardware": server.host.hardware if server.host else {},
+            "version": server.version,
+        }
+        for key in listing.free
+        for server in listing.under(key)
+    ]
+    keys = {k: {"servers": len(listing.under(k)), "free": n} for k, n in listing.free.items()}
+    if as_json:
+        print_json({"tracker": str(address), "servers": servers, "keys": keys})
+    elif not servers:
+        print(f"The tracker at {address} has no servers. Start one with `tvmops serve`.")
+    else:
+        for server in servers:
+            server["hardware"] = ", ".join(f"{k}: {v}" for k, v in server["hardware"].items())
+        print_table(list(servers[0]), ([cell or "unknown" for cell in s.values()] for s in servers))
+        for key, counts in keys.items():
+            print(f"{key}: {counts['free']} of {counts['servers']} free")

@@ -38,7 +38,7 @@ class Measurer:
     """Close it after use. It starts a new process if it is used again."""
 
     def __init__(self, subject: str, device: str) -> None:
-        self.host, self._device = this_host(subject, device), device
+        self.host, self.device = this_host(subject, device), device
         self._worker: Child | None = None
         self._work: Work | None = None
         self._allowance = 0.0
@@ -72,7 +72,7 @@ class Measurer:
             if self._worker is None:
                 threads = {"TVMOPS_NUM_THREADS": str(get_num_threads())}
                 self._worker = Child("tvmops.tune.worker", threads)
-                self._worker.ask(("start", self._device), math.inf, cancelled)
+                self._worker.ask(("start", self.device), math.inf, cancelled)
             if work is not self._work:
                 start = time.monotonic()
                 call = self._worker.ask(("prepare", work), math.inf, cancelled)

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from tvmops.child import Cancelled
 from tvmops.errors import InvalidArgumentError
+from tvmops.tune.addresses import tracker_address
+from tvmops.tune.fleet import Fleet
 from tvmops.tune.measurer import Measurer
 from tvmops.tune.trials import Compiled, Host, Trial, Work
 
@@ -57,4 +59,6 @@ def open_stations(
     if (tracker is None) != (key is None):
         given, missing = ("--key", "--tracker") if tracker is None else ("--tracker", "--key")
         raise InvalidArgumentError(f"tune: {given} is given without {missing}, but needs it.")
-    return contextlib.closing(ThisMachine(device or "cpu"))
+    if tracker is None or key is None:
+        return contextlib.closing(ThisMachine(device or "cpu"))
+    return contextlib.closing(Fleet(tracker_address("tune", tracker), key, device))
