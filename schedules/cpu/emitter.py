@@ -26,6 +26,7 @@ from tvmops.schedules.cpu import libm
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_type, vector_type
 from tvmops.schedules.memory import address_of, in_bounds, offset, step_of
+from tvmops.schedules.rounding import toward_16_bits
 
 CACHE_LINE = 64
 SECOND_LEVEL = 2  # LLVM's number for that cache, in a prefetch.
@@ -76,12 +77,12 @@ def _widened(stored: Node, buffer: Buffer, dtype: str) -> Node:
 
 def _narrowed(value: Node, buffer: Buffer) -> Node:
     if buffer.dtype == "bfloat16":  # Round to the nearest, and a tie to the even one.
-        single = cast(value, "float32")
+        single = toward_16_bits(value)
         bits = bits_as(single, "uint32")
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return cast(select(apply("isnan", single), 0x7FC0, rounded), "uint16")
     if buffer.dtype == "float16":  # No x86 level that we build for converts from float64.
-        value = cast(value, "float32")
+        value = toward_16_bits(value)
     return cast(value, buffer.dtype)
 
 

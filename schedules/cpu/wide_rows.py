@@ -22,9 +22,9 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
         return None
 
     machine = machine.tuned(knobs)
-    inputs, results = (
-        knobs.get(name, SECOND_LEVEL + 1) for name in ("fetch_inputs", "fetch_results")
-    )
+    inputs = knobs.get("fetch_inputs", SECOND_LEVEL + 1)
+    # Asking for two results ahead costs a tenth more time than it saves.
+    results = knobs.get("fetch_results", SECOND_LEVEL + 1 if len(rows.element_stores) == 1 else 0)
 
     def fetch_next(emit: CpuEmitter, span: Span) -> None:
         for stream in rows.streams if inputs else ():

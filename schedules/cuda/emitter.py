@@ -22,6 +22,7 @@ from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.signature import INNER
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, pointer_type
 from tvmops.schedules.memory import address_of, in_bounds, offset
+from tvmops.schedules.rounding import toward_16_bits
 
 THREAD, THREADS, BLOCK = (intern("position", INDEX, (), n) for n in ("thread", "threads", "block"))
 _FUNCTIONS = (
@@ -50,7 +51,7 @@ def widened(stored: Node, buffer: Buffer, dtype: str) -> Node:
 
 def narrowed(value: Node, buffer: Buffer) -> Node:
     if storage(buffer) == "uint16":
-        return primitive(f"to_{buffer.dtype}", "uint16", cast(value, "float32"))
+        return primitive(f"to_{buffer.dtype}", "uint16", toward_16_bits(value))
     return cast(value, buffer.dtype)
 
 

@@ -13,6 +13,8 @@ from tvm import te
 
 import tvmops
 from tvmops import InvalidArgumentError
+from tvmops.check.emulator import Emulator
+from tvmops.check.on_gpu import OnGpu
 from tvmops.compiler import cache, declaration, sources
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -207,3 +209,21 @@ def test_a_later_process_compiles_nothing():
     assert run_python(script).strip() == "2.0"
     blocked = "from tvmops.compiler import cache; del cache.compile_all\n"
     assert run_python(blocked + script).strip() == "2.0"
+
+
+def test_an_index_outside_a_stage_gives_nan():
+    @tvmops.operator(x="n", places="int m")
+    def from_first_half(x, places):
+        half = te.compute((x.shape[0] // 2,), lambda i: x[i])
+        return te.compute(places.shape, lambda i: half[places[i]])
+
+    np.testing.assert_array_equal(from_first_half(np.arange(4.0), [1, 2]), [1, np.nan])
+
+
+@pytest.mark.parametrize("target", ["cpu", "emulated cuda"])
+def test_float64_is_rounded_to_16_bits_once(target):
+    operator = tvmops.transform._operator(lambda a: a.astype("float16"), 1)
+    operator = operator if target == "cpu" else OnGpu(operator, Emulator())
+    x = np.array([1 + 2**-11 + 2**-30, -1 - 3 * 2**-11 + 2**-30, 1 + 2**-11, 1e300, 1e-300, np.nan])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(operator(x), x.astype(np.float16))

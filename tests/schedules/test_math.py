@@ -213,7 +213,11 @@ def test_rounding_to_16_bits(dtype, target):
     if dtype == "float64":  # On its way through float32, x86 flushes these to 0.
         x = x[~(abs(x) < np.finfo(np.float32).tiny)]
     for name, found in zip(NARROW, evaluate(both_roundings, x, x, target), strict=True):
-        assert_close(name, found, x.astype(np.float32).astype(NARROW[name]).astype(dtype), 0, x)
+        # ml_dtypes would round a float64 twice, so it gets one that is already a bfloat16's.
+        fraction, power = np.frexp(x)
+        once = np.ldexp(np.rint(fraction * 256) / 256, power)
+        given = once if (name, dtype) == ("bfloat16", "float64") else x
+        assert_close(name, found, given.astype(NARROW[name]).astype(dtype), 0, x)
 
 
 @pytest.mark.skipif(nvcc.find() is None, reason="nvcc was not found")

@@ -63,6 +63,7 @@ class Inliner:
         if key not in self._elements:
             bound = {axis.var: index for axis, index in zip(op.axis, indices, strict=True)}
             value = self.expression(op.body[tensor.value_index], bound)
+            value = _confined(value, indices, tuple(map(self.size, tensor.shape)))
             self._elements[key] = graph.apply(GAP, value) if op.tag == GAP else value
         return self._elements[key]
 
@@ -125,6 +126,20 @@ class Inliner:
             step = graph.REDUCERS[op].title()
             value = arithmetic.applied(step, [self.expression(initial, bound), value], self._real)
         return value
+
+
+def _confined(value: Node, indices: tuple[Node, ...], shape: tuple[Node, ...]) -> Node:
+    """Give NaN for a stage's element at an index from the data that is outside the stage.
+
+    Mostly the stage reads an input at that index, which is checked, so nothing is needed.
+    """
+    for index, size in zip(indices, shape, strict=True):
+        if "float" in value.dtype and any(node.op == "load" for node in graph.walk([index])):
+            loads = (node for node in graph.walk([value]) if node.op == "load")
+            checked = {pair for n in loads for pair in zip(n.args, n.data.shape, strict=True)}
+            if (index, size) not in checked:
+                value = graph.select(graph.in_range(index, size), value, math.nan)
+    return value
 
 
 def _reducer(expr: Any) -> str:
