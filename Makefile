@@ -8,7 +8,7 @@ KIT_BUNDLE := $(or $(GIVEN_BUNDLE),build/kit-kernels)
 LOSS := softmax_with_cross_entropy
 DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 
-.PHONY: demo test bench perplexity gpu-kit
+.PHONY: demo test bench tuning-logs perplexity gpu-kit
 
 demo: .venv/base.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE)
@@ -26,6 +26,11 @@ test: .venv/dev.installed
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench
 	$(BIN)/tvmops bench $(addprefix benchmarks/declared.py:,$(DECLARED))
+
+# Renews the shipped records for this processor. It goes on from build/tuning, if that is there.
+tuning-logs: .venv/base.installed
+	$(BIN)/tvmops tune softmax_with_cross_entropy softmax log_softmax --budget 600 --log-dir build/tuning
+	$(BIN)/python benchmarks/ship_records.py build/tuning
 
 perplexity: .venv/dev.installed .venv/examples.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE) --target native --dtype float32

@@ -10,7 +10,6 @@ import typer
 from tvmops.bench import contenders, measure, report, workloads
 from tvmops.bench.card import find_card
 from tvmops.bench.plot import check_plot, draw
-from tvmops.bench.request import Request, share_out
 from tvmops.bench.task import Task
 from tvmops.cli import selection
 from tvmops.cli.output import print_json, print_table, progress
@@ -43,11 +42,9 @@ def bench(
     threads, level = get_num_threads(), runnable_levels()[0]
     operators = [(op, declared or op) for op, declared in selection.operators(names, bundle)]
     gpu, gpu_bytes = find_card(operators[0][0].__name__) if device == "cuda" else (None, None)
-    signatures = [operator._signature for operator, _ in operators]
-    requests = share_out(signatures, shapes or (), sets or (), withs or ())
     tasks = [
         Task(declared, work, threads, bundle, gpu.shared_limit if gpu else 0)
-        for declared, work in _work(operators, requests, selection.dtypes(dtypes), gpu)
+        for declared, work in _work(operators, shapes, selection.dtypes(dtypes), sets, withs, gpu)
     ]
     for task in tasks:
         workloads.check_size(task.workload, len(contenders.lineup(task)), gpu_bytes)
@@ -79,22 +76,27 @@ def bench(
 
 def _work(
     operators: Sequence[tuple[Operator[...], Any]],
-    requests: Sequence[Request],
+    shapes: Sequence[str] | None,
     dtypes: Sequence[str],
+    sets: Sequence[str] | None,
+    withs: Sequence[str] | None,
     gpu: Gpu | None,
 ) -> list[tuple[Operator[...], Workload]]:
     """Return what to time. An operator with nothing is named and left out, unless all are so."""
     work, reasons = [], []
-    for (operator, declared), request in zip(operators, requests, strict=True):
-        if not request.shapes and any(other.shapes for other in requests):
+    among = [operator for operator, _ in operators]
+    for operator, declared in operators:
+        options = selection.settings(operator, sets, among)
+        extra = selection.extra_inputs(operator, withs, among)
+        fitting = selection.shapes(operator, shapes, among, options.get("axis", -1))
+        if shapes and not fitting:
             reasons.append(f"{operator.__name__}: no --shape fits it.")
             continue
-        extra = selection.extra_inputs(declared, request.withs)
         try:
             work += [
                 (declared, chosen)
                 for chosen in workloads.choose(
-                    operator, declared, request.shapes, dtypes, extra, request.options, gpu
+                    operator, declared, fitting, dtypes, extra, options, gpu
                 )
             ]
         except workloads.NothingToTimeError as error:

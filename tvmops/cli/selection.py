@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from tvmops.bench.shapes import read_shape
 from tvmops.check.run import NOT_FOR_TRANSFORM
 from tvmops.check.suite import declaration_of
 from tvmops.compiler import sources
@@ -130,6 +131,24 @@ def extra_inputs(
 ) -> dict[str, str | None]:
     """Read and check `--with INPUT[:TYPE]`, in the same way."""
     return _suiting(_extra_input, operator, texts, among)
+
+
+def shapes(
+    operator: Operator[...], texts: Sequence[str] | None, among: Sequence[Operator[...]], axis: int
+) -> list[str]:
+    """Return each `--shape` that fits an operator, and raise for one that fits none of them."""
+
+    def problem(other: Operator[...], text: str) -> InvalidArgumentError | None:
+        try:
+            read_shape(other._signature, text, axis)
+        except InvalidArgumentError as error:
+            return error
+        return None
+
+    for text in texts or ():
+        if (error := problem(operator, text)) and all(problem(other, text) for other in among):
+            raise error
+    return [text for text in texts or () if not problem(operator, text)]
 
 
 class _UnknownNameError(InvalidArgumentError):

@@ -13,7 +13,6 @@ import typer
 
 from tvmops.bench import workloads
 from tvmops.bench.gradients import wanted_gradients
-from tvmops.bench.request import share_out
 from tvmops.cli import selection
 from tvmops.cli.output import print_json, print_table, status
 from tvmops.compiler.bundles import levels_of
@@ -72,7 +71,7 @@ def tune(
         )
     levels = levels_of(target) if target else ()
     device = ("cuda" if levels[0].startswith(PORTABLE) else "cpu") if levels else None
-    operators = [selection.declared(name) for name in names]
+    operators = list(dict.fromkeys(map(selection.declared, names)))
     folder, done = log_dir or logs.own_folder(), []
 
     with Compilers() as compilers, open_stations(tracker, key, device) as stations:
@@ -113,12 +112,13 @@ def _work(
 ) -> list[tuple[Declared[...], Workload, tuple[str, ...]]]:
     """Return each call and its gradients. For a shape: training's, the first input's, and none."""
     device, found = "cuda" if host.startswith(PORTABLE) else "cpu", []
-    requests = share_out([op._signature for op in operators], shapes, sets or (), withs or ())
-    for op, request in zip(operators, requests, strict=True):
-        if shapes and not request.shapes:
+    for op in operators:
+        options = selection.settings(op, sets, operators)
+        extra = selection.extra_inputs(op, withs, operators)
+        fitting = selection.shapes(op, shapes, operators, options.get("axis", -1))
+        if shapes and not fitting:
             continue
-        extra = selection.extra_inputs(op, request.withs)
-        for work in workloads.described(op, request.shapes, dtypes, extra, request.options, device):
+        for work in workloads.described(op, fitting, dtypes, extra, options, device):
             workloads.check_size(work, processes=1)
             wanted = wanted_gradients(op, work)
             each = [wanted, wanted[:1], ()] if shapes else [wanted]

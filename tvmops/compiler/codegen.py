@@ -22,6 +22,7 @@ _LLVM = {
         "-unroll-runtime:bool=false",
         "-force-vector-width:uint=1",
         "-force-vector-interleave:uint=1",
+        "-live-debug-variables:bool=false",
     ],
 }
 
