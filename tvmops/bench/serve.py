@@ -46,7 +46,7 @@ def serve() -> None:
             answer = extra_share(call)
         else:
             assert call
-            answer = call.timer(request) if call.timer else _median_seconds(call, request)
+            answer = call.timer(request) if call.timer else median_seconds(call, request)
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
         del answer
@@ -72,7 +72,7 @@ def _prepare(
         return None, Absent(f"failed: {type(error).__name__}: {summary}", failed=True)
 
 
-def _median_seconds(call: Call, duration: float) -> float:
+def median_seconds(call: Call, duration: float) -> float:
     """Make a warm call, then timed ones for `duration`. Each includes freeing its results."""
     run, clock = call.run, time.perf_counter
     times: list[float] = []

@@ -5,6 +5,7 @@ That is one thread, with every stage in memory.
 
 import math
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,37 @@ from tvmops.runtime.signature import (
 from tvmops.runtime.variant import Variant
 
 
+@dataclass(frozen=True)
+class Unscheduled:
+    """TVM's function for a task. It takes the arguments, and then a result of each shape."""
+
+    function: Any
+    arguments: list[Any]  # NumPy arrays, and then the options' values.
+    shapes: list[tuple[int, ...]]
+
+
 def prepare(task: Task) -> Call:
+    plain, real = unscheduled(task), compute_type(task.workload.dtype)
+    import tvm
+
+    kernel = tvm.compile(plain.function, tvm.target.Target(target()))["main"]
+    arguments = [tvm.runtime.tensor(a) if isinstance(a, np.ndarray) else a for a in plain.arguments]
+
+    def run() -> tuple[Any, ...]:
+        results = [tvm.runtime.empty(shape, real) for shape in plain.shapes]
+        kernel(*arguments, *results)
+        return tuple(results)
+
+    return Call(run, lambda tensor: tensor.numpy())
+
+
+def target() -> dict[str, Any]:
+    """Return this processor's level, as TVM describes a target."""
+    level = runnable_levels()[0]
+    return {"kind": "llvm"} | ({"mcpu": level} if level in X86_LEVELS else {})
+
+
+def unscheduled(task: Task) -> Unscheduled:
     work, options, signature = task.workload, task.options(), task.operator._signature
     real = compute_type(work.dtype)
     if other := {work.dtype, *work.extra.values()} - {real, INDEX, None}:
@@ -66,25 +97,12 @@ def prepare(task: Task) -> Call:
     parameters, arguments = [], []
     for slot, tensor in traced.inputs.items():
         parameters.append(tensor)
-        arguments.append(tvm.runtime.tensor(arrays[slot].reshape(flat(arrays[slot].shape, tensor))))
+        arguments.append(arrays[slot].reshape(flat(arrays[slot].shape, tensor)))
     for slot, variable in traced.scalars.items():
         if slot in scalars:  # The others are sizes, which TVM reads from the arrays.
             parameters.append(variable)
             arguments.append(scalars[slot])
     parameters += [tensors[slot] for slot in shapes]
-    kernel = _compile(tvm, parameters)
-    outputs = [flat(shape, tensors[slot]) for slot, shape in shapes.items()]
-
-    def run() -> tuple[Any, ...]:
-        results = [tvm.runtime.empty(shape, real) for shape in outputs]
-        kernel(*arguments, *results)
-        return tuple(results)
-
-    return Call(run, lambda tensor: tensor.numpy())
-
-
-def _compile(tvm: Any, parameters: list[Any]) -> Any:
-    level = runnable_levels()[0]
-    target = tvm.target.Target({"kind": "llvm"} | ({"mcpu": level} if level in X86_LEVELS else {}))
     function = tvm.te.create_prim_func(parameters, index_dtype_override=INDEX)
-    return tvm.compile(function, target)["main"]
+    outputs = [flat(shape, tensors[slot]) for slot, shape in shapes.items()]
+    return Unscheduled(function, arguments, outputs)
