@@ -75,12 +75,20 @@ MISTAKES = {
     "an own placeholder": (lambda x, _: te.placeholder((3,), "float32"), "parameter"),
     "an extern call": (each(lambda v: tirx.call_pure_extern(v.dtype, "lgammaf", v)), "functions"),
     "a narrow integer": (each(lambda v: v.astype("uint8")), "int32"),
+    "te.exp of a tensor": (lambda x, _: te.exp(x), "inside te.compute"),
+    "a slice": (lambda x, _: te.compute(x.shape[:1], lambda r: x[r, :] + 1), "te.reduce_axis"),
+    "axis=1": (along(lambda v, k: te.sum(v, axis=1)), "not a number"),
+    "no axis": (along(lambda v, k: te.sum(v)), "axis=k"),
+    "a method": (each(lambda v: (v + 1).exp()), "te.exp(x)"),
+    "round": (each(round), "te.round"),
+    "a negated test": (each(lambda v: -(v > 0)), "astype"),
+    "a negative index": (lambda x, _: te.compute(x.shape[:1], lambda r: x[r, -1]), "- 1"),
     "a misspelt name": (each(lambda v: te.relu(v)), "relu"),
 }
 
 
 @pytest.mark.parametrize("case", MISTAKES)
-def test_a_mistake_in_the_body(case):
+def test_a_mistake_in_the_body(case, capfd):
     body, advice = MISTAKES[case]
     with pytest.raises(UnsupportedError) as caught:
         declared(body)(X)
@@ -88,6 +96,7 @@ def test_a_mistake_in_the_body(case):
     assert message.startswith("mine: ") and message.endswith(".") and "\n" not in message
     assert advice in message
     assert "Check failed" not in message and caught.value.__cause__ is None
+    assert not capfd.readouterr().err
 
 
 def test_the_message_gives_the_line():
@@ -133,6 +142,14 @@ def test_a_mistake_in_a_gradient_written_by_hand(written, problem):
     mine.gradient(lambda upstream, x, *, count: written(upstream, x))
     with pytest.raises(UnsupportedError, match=f"^mine: .*{problem}"):
         mine.value_and_grad(X)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, *, count: 0, lambda x, upstream, count: 0, lambda g, x: 0]
+)
+def test_a_gradient_function_with_the_wrong_parameters(function):
+    with pytest.raises(InvalidArgumentError, match=r"must take \(upstream, x, \*, count\)"):
+        declared(each(te.exp)).gradient(function)
 
 
 def plain(x, y): ...

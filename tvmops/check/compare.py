@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.check.case import Case
+from tvmops.check.limits import Exact
 from tvmops.check.oracles import oracle_for
 from tvmops.compiler.declaration import Declared
 from tvmops.runtime.operator import Operator
@@ -13,16 +14,33 @@ from tvmops.runtime.operator import Operator
 
 def share_of_limit(found: Any, exact: Any, limit: Any) -> float:
     """Return the worst error over its limit, so that 1 or less passes. NaN and inf must match."""
-    found, exact = np.asarray(found), np.asarray(exact)
-    if found.shape != exact.shape:
+    if np.shape(found) != np.shape(exact):
         return np.inf
+    return float(_shares(np.asarray(found), np.asarray(exact), limit).max(initial=0))
+
+
+def _shares(found: np.ndarray, exact: np.ndarray, limit: Any) -> np.ndarray:
     with np.errstate(all="ignore"):
         rounded, found = (
             a.astype(np.float64) for a in (exact.astype(np.float64).astype(found.dtype), found)
         )
         same = (found == rounded) | (np.isnan(found) & np.isnan(exact))
         shares = np.where(same, 0, np.abs(found - exact) / limit)
-    return float(np.nan_to_num(shares, nan=np.inf, posinf=np.inf).max(initial=0))
+    return np.nan_to_num(shares, nan=np.inf, posinf=np.inf)
+
+
+def _measured(results: Mapping[str, tuple[Any, Exact]]) -> dict[str, float]:
+    """Return each result's share by its name, to which a failure adds its worst element."""
+    measured = {}
+    for what, (found, exact) in results.items():
+        found, wanted = np.asarray(found), np.asarray(exact.value)
+        share = share_of_limit(found, wanted, exact.limit)
+        if share > 1 and found.shape == wanted.shape:
+            at = np.unravel_index(_shares(found, wanted, exact.limit).argmax(), found.shape)
+            place = f" at {list(map(int, at))}" if at else ""
+            what += f" ({found[at]!s}{place}, where {float(wanted[at])} is expected)"
+        measured[what] = share
+    return measured
 
 
 def one_pass(operator: Operator[...], case: Case) -> dict[str, float]:
@@ -34,7 +52,7 @@ def one_pass(operator: Operator[...], case: Case) -> dict[str, float]:
         found["fused value"] = value, case.value
         for name, gradient in zip(wrt, gradients, strict=True):
             found[f"gradient of {name}"] = gradient, case.gradients[name]
-    return {what: share_of_limit(a, e.value, e.limit) for what, (a, e) in found.items()}
+    return _measured(found)
 
 
 def two_pass(operator: Operator[...], case: Case, wrt: tuple[str, ...]) -> dict[str, float]:
@@ -43,7 +61,7 @@ def two_pass(operator: Operator[...], case: Case, wrt: tuple[str, ...]) -> dict[
     found = {"two-pass value": (value, case.value)}
     for name, gradient in zip(wrt, pullback(case.upstream), strict=True):
         found[f"two-pass gradient of {name}"] = gradient, case.gradients[name]
-    return {what: share_of_limit(a, e.value, e.limit) for what, (a, e) in found.items()}
+    return _measured(found)
 
 
 def errors(

@@ -66,8 +66,9 @@ class Suite:
         if isinstance(operator, BundledOperator) and not any(map(_is_double, self.groups)):
             command = build_command(operator._bundle._manifest, operator._bundle._folder, "float64")
             self.notes.append(
-                "Finite differences are skipped, since the bundle has no float64 kernels. To "
-                f"include them, run `{command}`."
+                "Finite differences are skipped, since the bundle has no float64 kernels"
+                + (", so a gradient written by hand is taken on trust" if operator._origin else "")
+                + f". To include them, run `{command}`."
             )
 
     def run(self, group: Group) -> Outcome:
@@ -80,7 +81,8 @@ class Suite:
             calls += 1
             for what, share in self._shares(group, case).items():
                 is_gradient = "gradient of" in what
-                worst[is_gradient] = max(worst[is_gradient], (share, f"{what} for {case}"))
+                if worst[is_gradient][0] <= 1:  # The first failure has the smallest shape.
+                    worst[is_gradient] = max(worst[is_gradient], (share, f"{what} for {case}"))
             differentiable |= case.gradients.keys()
             if all(array.size for array in case.inputs.values()):
                 results = {RESULT: case.value, **case.gradients}

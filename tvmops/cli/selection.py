@@ -69,8 +69,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def declared(name: str) -> Declared[...]:
-    if ":" in name:
-        return sources.find(name)
+    if ":" in name or name.endswith(".py"):
+        return sources.find(name if ":" in name else f"{name}:")
     if name == "transform":
         raise InvalidArgumentError(NOT_FOR_TRANSFORM)
     if name not in BUILT_IN:

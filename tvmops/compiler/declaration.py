@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 from tvmops.compiler import cache
 from tvmops.compiler.identity import source_identity
 from tvmops.compiler.jobs import Source, Traced
-from tvmops.compiler.parameters import signature_of
+from tvmops.compiler.parameters import check_gradient, signature_of
 from tvmops.compiler.program import Program
 from tvmops.compiler.snapshot import snapshot
 from tvmops.compiler.toolchain import import_tvm
@@ -64,6 +64,7 @@ class Declared(Operator[P]):
         The function takes `upstream` and then the operator's own parameters, and returns a dict
         from each input's name to a TE tensor.
         """
+        check_gradient(self._signature, function)
         return part(self, "gradient")(function)
 
     def reference(self, function: F) -> F:

@@ -70,5 +70,5 @@ def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
     else:
         raise NoGradientError(
             f"{node.op} has no derivative. Write the result without it, or give the gradient by "
-            "hand, in a function decorated with the operator's `gradient`."
+            "hand, with `@op.gradient` on an operator declared with @tvmops.operator."
         )

@@ -82,9 +82,9 @@ class Inliner:
         if kind == "Var":
             if expr not in self.variables:
                 raise UnsupportedError(
-                    f"the variable {expr.name} has no value here. An axis from te.reduce_axis "
-                    "belongs inside the reduction over it, and may not be the size of another: "
-                    "to reduce over a part, pass `where=` to the reduction."
+                    "an axis from te.reduce_axis belongs inside the reduction over it, as in "
+                    "te.sum(x[r, k], axis=k), where `axis` is that object and not a number. Its "
+                    "size may not depend on an index: to reduce over a part, pass `where=`."
                 )
             return self.variables[expr]
         if kind in ("FloatImm", "IntImm"):
@@ -96,6 +96,7 @@ class Inliner:
         if isinstance(expr, ir.Call):
             kind, operands = expr.op.name.rpartition(".")[2], expr.args
             if kind == "tensor_load":
+                _check_literals(operands[0].op.name, operands[1:])
                 return self.element(operands[0], tuple(map(read, operands[1:])))
         elif kind == "Select":
             kind, operands = "if_then_else", (expr.condition, expr.true_value, expr.false_value)
@@ -126,6 +127,14 @@ class Inliner:
             step = graph.REDUCERS[op].title()
             value = arithmetic.applied(step, [self.expression(initial, bound), value], self._real)
         return value
+
+
+def _check_literals(name: str, indices: Any) -> None:
+    if any(isinstance(index, tirx.IntImm) and index.value < 0 for index in indices):
+        raise UnsupportedError(
+            f"{name} has a negative index, but TE does not count from the end. Write "
+            f"{name}.shape[axis] - 1 for the last."
+        )
 
 
 def _confined(value: Node, indices: tuple[Node, ...], shape: tuple[Node, ...]) -> Node:

@@ -20,7 +20,7 @@ _COMPILER = f"{Path(__file__).parent}/"
 _CONDITION = (
     "Python needs a truth value there (in if, and, or, not, a < x < b, max or min), but an "
     "expression has none until the kernel runs. Write te.if_then_else(test, a, b), te.all, te.any, "
-    "te.max(a, b) or te.min(a, b)"
+    "te.max(a, b) or te.min(a, b), and not NumPy's functions"
 )
 _NUMPY = (
     "NumPy and math functions work on numbers, not on TE expressions. Use those of te, such as "
@@ -46,6 +46,16 @@ _ADVICE = {
         "a size or an int option is not known until the kernel runs, so Python cannot count to it. "
         "Use te.reduce_axis, or index with the stage's own axis"
     ),
+    "`prim.convert(": "te's functions take single elements. Call it inside te.compute",
+    "`te.TensorLoad(": (
+        "an index must be one integer expression, not a slice or a list. To reduce along an axis, "
+        "index with k = te.reduce_axis((0, size))"
+    ),
+    "reducer() missing": "a reduction needs its axis, as in te.sum(x[r, k], axis=k)",
+    "object has no attribute": "an expression has no methods. Use a function, as in te.exp(x)",
+    "__round__": "TE has no round(). Write te.round(x)",
+    "for unary +": "TE has no unary +. Leave it out",
+    "range of bool": "a test is no number. Use .astype(x.dtype), or te.if_then_else",
     "Number of args to fcompute": "the function of a te.compute needs one parameter for each axis",
     "kDLInt, DLDataTypeCode::kDLUInt": (
         "that operation needs integers. For floats write te.floor(a / b) or te.fmod(a, b)"
@@ -96,8 +106,10 @@ def _translated(error: Exception) -> Error:
         line = f" (`{own[-1].line}`)" if own[-1].line else ""
         where = f"at {Path(own[-1].filename).name}, line {own[-1].lineno}{line}, "
     text = str(error)
+    if isinstance(error, AttributeError) and not _is_te(error.obj):
+        return UnsupportedError(f"{where}it raised AttributeError: {text.rstrip('.')}.")
     in_numpy = any(frame.filename.startswith(_LIBRARIES[1]) for frame in frames)
-    called_numpy = own and "np." in (own[-1].line or "") and "and / or" in text
+    called_numpy = bool(own) and "np." in (own[-1].line or "") and "and / or" in text
     for said, advice in _ADVICE.items():
         if in_numpy or called_numpy or said in text:
             return UnsupportedError(f"{where}{_NUMPY if in_numpy or called_numpy else advice}.")
@@ -106,6 +118,10 @@ def _translated(error: Exception) -> Error:
         return InvalidArgumentError(f"{where}the declaration refused the call: {reason or 'no'}.")
     kind = "TE refused it" if frames[-1] not in own else f"it raised {type(error).__name__}"
     return UnsupportedError(f"{where}{kind}: {reason}.")
+
+
+def _is_te(value: object) -> bool:
+    return isinstance(value, tvm.ir.Expr | te.TensorSlice)
 
 
 def _is_python(frame: traceback.FrameSummary) -> bool:
@@ -117,6 +133,8 @@ def _close_traps() -> None:
     """Mend what TE gets silently wrong. Outside a declaration, TVM behaves as before."""
     for comparison in (tirx.expr.EqualOp, tirx.expr.NotEqualOp):
         comparison.__bool__ = _loud(comparison.__bool__)
+    # Without a name for a load, TVM writes a warning to standard error while it words an error.
+    tvm.ir.register_op_attr("te.tensor_load", "TScriptPrinterName", "tensor_load")
     plain_const = te.const
 
     @functools.wraps(plain_const)

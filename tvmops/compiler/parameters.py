@@ -55,6 +55,22 @@ def signature_of(body: Callable[..., Any], described: Mapping[str, Any]) -> Sign
     return Signature(name, inspect.getdoc(body) or "", tuple(inputs), tuple(options))
 
 
+def check_gradient(signature: Signature, function: Callable[..., Any]) -> None:
+    """Raise unless a gradient written by hand takes `upstream`, and then the parameters."""
+    arrays = ["upstream", *(spec.name for spec in signature.inputs if not spec.keyword)]
+    keywords = {name: name for name in signature.python.parameters if name not in arrays}
+    try:
+        bound = inspect.signature(function).bind(*arrays, **keywords).arguments
+    except TypeError:
+        bound = None
+    # An array may go by another name, but not by that of another array.
+    if bound is None or any(name in arrays and name != given for name, given in bound.items()):
+        expected = ", ".join([*arrays, *["*"] * bool(keywords), *keywords])
+        raise InvalidArgumentError(
+            f"{signature.name}: its gradient function must take ({expected}), in that order."
+        )
+
+
 def _parsed(operator: str, name: str, text: str) -> dict[str, Any]:
     words = text.split()
     kind = words.pop(0) if words[:1] == ["int"] else "float"

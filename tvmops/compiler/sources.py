@@ -40,7 +40,8 @@ def find(reference: str) -> Declared[...]:
     if not isinstance(found, Declared):
         held = [key for key, value in vars(module).items() if isinstance(value, Declared)]
         advice = f"It has {', '.join(held)}" if held else "Declare one with @tvmops.operator"
-        raise InvalidArgumentError(f"{where}: it has no operator named {name!r}. {advice}.")
+        problem = f"it has no operator named {name!r}" if name else f"name one as {where}:NAME"
+        raise InvalidArgumentError(f"{where}: {problem}. {advice}.")
     if isinstance(found, UserOperator):
         found._found_by = (find, (f"{path if is_file else where}:{name}",))
     return found

@@ -39,8 +39,10 @@ def match_types(signature: Signature, dtypes: Mapping[str, np.dtype]) -> dict[st
             floats = "float32, float64, float16 or bfloat16"
             expected = {"float": floats, "int": "integers", "labels": f"integers, or {floats}"}
             found = "text" if dtype.kind in "US" else dtype.name
+            advice = " Convert a mask to one of those." if found == "bool" else ""
             raise InvalidArgumentError(
                 f"{signature.name}: {spec.name} is {found}, but must be {expected[spec.kind]}."
+                + advice
             )
     return types
 

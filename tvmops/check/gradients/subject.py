@@ -111,6 +111,13 @@ def _of_functions(
         for name, value in kwargs.items()
     }
     shared = _accepted(backward, list(keywords))
+    try:
+        inspect.signature(backward).bind(None, *args, **dict.fromkeys(shared))
+    except TypeError:
+        expected = ", ".join(["upstream", *names[: len(args)]])
+        raise invalid(f"backward must take ({expected})") from None
+    except ValueError:  # It has no signature to read.
+        pass
 
     def fresh() -> list[Any]:
         return [
