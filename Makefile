@@ -29,7 +29,7 @@ bench: .venv/dev.installed .venv/bench.installed
 
 # Renews the shipped records for this processor. It goes on from build/tuning, if that is there.
 tuning-logs: .venv/base.installed
-	$(BIN)/tvmops tune softmax_with_cross_entropy softmax log_softmax --budget 600 --log-dir build/tuning
+	$(BIN)/tvmops tune softmax_with_cross_entropy softmax log_softmax --budget 420 --log-dir build/tuning
 	$(BIN)/python benchmarks/ship_records.py build/tuning
 
 perplexity: .venv/dev.installed .venv/examples.installed

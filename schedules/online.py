@@ -74,7 +74,7 @@ def _merged(first: Sequence[Node], second: Sequence[Node]) -> Group | None:
     peak = needed[0]
     element, along = peak.args
     nodes = walk(second)
-    gap = next((n for n in nodes if n.op == GAP and along in n.axes), element - peak)
+    gap = next((n for n in reversed(nodes) if n.op == GAP and along in n.axes), element - peak)
     if along in substitute(gap, {element: peak}).axes:
         return None
     plain, moved, pending = list(first), {}, list(second)

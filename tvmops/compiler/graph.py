@@ -328,6 +328,8 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
             return a if _implies(a, b) == (op == "and") else b
         case "or", (a, b) if dtype == BOOL and b.op == "not" and b.args[0] is a:
             return TRUE
+        case "gap", (a,) if a.op == GAP:
+            return a
         case "not", (a,) if a.op == "not":
             return a.args[0]
         case "and", (a, b) if b.op == "not" and dtype == BOOL and _implies(a, b.args[0]):
