@@ -69,7 +69,7 @@ def test_show_words_a_negated_condition(command):
 
 
 def test_check_covers_every_type(command):
-    status, out, _ = command("check", OP, "--json", "--seed", 3)
+    status, out, _ = command("check", "softmax", "--json", "--seed", 3)
     checks = json.loads(out)["checks"]
     assert status == 0, [check for check in checks if not check["passed"]]
     assert {check["dtype"] for check in checks} == {"float32", "float64", "float16", "bfloat16"}

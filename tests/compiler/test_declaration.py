@@ -205,7 +205,8 @@ def test_an_unchanged_declaration_is_not_traced_again(monkeypatch):
 
 
 def test_a_later_process_compiles_nothing():
-    script = NOTEBOOK + "print(scaled.value_and_grad([1.0])[1][0])"
+    script = "import sys; sys.modules['torch'] = None" + NOTEBOOK  # TVM then starts sooner.
+    script += "print(scaled.value_and_grad([1.0])[1][0])"
     assert run_python(script).strip() == "2.0"
     blocked = "from tvmops.compiler import cache; del cache.compile_all\n"
     assert run_python(blocked + script).strip() == "2.0"

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 from schedule_tools import compile_program, emulate, run
 
-from tvmops.compiler.graph import Buffer, Store, apply, argument, axes_of, const, load, reduce
+from tvmops.compiler.graph import (
+    Buffer,
+    Store,
+    apply,
+    argument,
+    axes_of,
+    const,
+    load,
+    reduce,
+    select,
+)
 from tvmops.compiler.program import Program
 from tvmops.schedules.cpu.schedule import Machine
 
@@ -20,7 +30,11 @@ EXP = apply("exp", x - reduce("amax", x, C))
 CASES = {
     "centred columns": ((R, C), x - reduce("sum", x, R), lambda a: a - a.sum(0)),
     "elementwise": ((R, C), apply("tanh", x), np.tanh),
-    "first column": ((R,), load(X, (R, const(0))) + 1, lambda a: a[:, :1].sum(1) + 1),
+    "first column": (
+        (R,),
+        select(SHAPE[1] > 0, load(X, (R, const(0))), 0) + 1,
+        lambda a: a[:, :1].sum(1) + 1,
+    ),
     "two dependent sums": (
         (R, C),
         x / reduce("sum", apply("abs", x - reduce("sum", x, C) + 9), C),

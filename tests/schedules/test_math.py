@@ -115,8 +115,12 @@ def evaluate(values, x, y, target, lanes=8, rule="wide_rows"):
     if target == "cuda":
         emulate(traced)(x, y, *results, 1, x.size)
     else:
+
+        def only(nest, machine, _):  # With nothing to save, the wide rule takes any length.
+            return RULES[rule](nest, machine, {"save": 0})
+
         run(
-            compile_program(traced, Machine(lanes, 1), target, {rule: RULES[rule]}),
+            compile_program(traced, Machine(lanes, 1), target, {rule: only}),
             x,
             y,
             *results,

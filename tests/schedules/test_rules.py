@@ -57,7 +57,7 @@ def test_each_shape_reaches_its_rule(lanes):
             "@inner": int(np.prod(shape[axis:][1:])),
         }
         assert active_rules(traced, Machine(lanes, 4), **sizes) == {rule, "totals"}, shape
-    assert {*SHAPES, "totals"} == set(RULES)
+    assert {*SHAPES, "totals"} == set(RULES) - {"elementwise", "columns"}  # The loss has neither.
 
 
 @pytest.mark.parametrize("level", LEVELS)

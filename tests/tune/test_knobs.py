@@ -1,6 +1,7 @@
 """Any setting of the knobs gives right results, at any number of rows."""
 
 import random
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -92,3 +93,17 @@ def test_the_search_ends_with_its_space():
     while batch := search.propose():
         speedups |= dict.fromkeys(batch, 1.0)
     assert len(speedups) == 1 + 3 * 2 * 2
+
+
+def test_ctrl_c_inside_metaschedule_is_raised_after_it(monkeypatch):
+    def interrupted(speedups, wanted):
+        signal.raise_signal(signal.SIGINT)
+        return predicted(speedups, wanted)
+
+    monkeypatch.setattr("tvmops.tune.search.predicted", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Search({"wide_rows": knobs.CPU["wide_rows"]}, 8, {}).propose()
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -29,8 +29,9 @@ def read(path):
         b"\n\n" + LINE_A + b"\n  \n" + LINE_B + b"\n\n",
         LINE_A + b"\n" + LINE_B + b"\n" + LINE_A[:200],
         LINE_A + b"\n" + LINE_B + b"\n" + LINE_A[:-1],
+        LINE_A + BOM + LINE_A[:300] + LINE_B + b"\n",
     ],
-    ids=["no last newline", "marks and CRLF", "blank lines", "cut", "just cut"],
+    ids=["no last newline", "marks and CRLF", "blank lines", "cut", "just cut", "joined"],
 )
 def test_a_log_as_editors_and_kills_leave_it_loads_and_grows(tmp_path, text):
     path = write(tmp_path, A)
@@ -54,6 +55,7 @@ def altered(**fields):
         (b"__import__('os').abort()", "not JSON"),
         (b"[]", "wrong form"),
         (b'{"format": 1}', "'workload' is missing"),
+        (LINE_A.replace(b"[20, 80]", b"[80, 20]"), "row_range"),
         (altered(format=2), "format 2"),
         (altered(times=[0]), "positive"),
         (altered(times=[float("nan")]), "positive"),
@@ -96,6 +98,13 @@ def test_any_value_in_any_field_gives_a_usable_record_or_a_reason(data, value):
     else:
         assert found.speedup > 0 and records.parse(found.to_json()).name == found.name
         assert hash(found.tuning) == hash(found.tuning)
+
+
+def test_utf_16_gets_one_warning(tmp_path):
+    path = write(tmp_path, A, B)
+    path.write_text(path.read_text(), "utf-16")
+    found, (warning,) = read(path)
+    assert not found and "UTF-16" in warning
 
 
 def test_jobs_share_a_log(tmp_path):

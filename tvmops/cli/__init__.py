@@ -1,6 +1,7 @@
 """The `tvmops` command. Each subcommand parses, calls the library and prints."""
 
 import sys
+import warnings
 
 import typer
 
@@ -27,6 +28,7 @@ app.command()(info.info)
 
 def main() -> None:
     """Run the command. The exit status is 1 when a check or job fails, and 2 for wrong usage."""
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
     try:
         app(prog_name="tvmops")
     except (Error, MemoryError) as error:

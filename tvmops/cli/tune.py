@@ -1,10 +1,12 @@
 """`tvmops tune`."""
 
+import functools
 import math
 import statistics
+import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +20,7 @@ from tvmops.cli.output import print_json, print_table, status
 from tvmops.compiler.bundles import levels_of
 from tvmops.compiler.compilers import Compilers, check_tools
 from tvmops.compiler.declaration import Declared
+from tvmops.compiler.toolchain import import_tvm
 from tvmops.compiler.workload import Workload
 from tvmops.errors import InvalidArgumentError, UnavailableError
 from tvmops.runtime.cuda.gpu import PORTABLE
@@ -27,6 +30,7 @@ from tvmops.tune.stations import open_stations
 from tvmops.tune.subjects import call_of
 
 UNSTEADY = 1.5  # A mean that is this many times the median comes from stalls.
+LEAST_SHARE = 15.0  # Seconds. With less, a call would get no result, so later ones wait instead.
 WINDING_UP = 1.0  # Seconds of the budget that are kept for starting Python and stopping helpers.
 
 
@@ -71,7 +75,6 @@ def tune(
         )
     levels = levels_of(target) if target else ()
     device = ("cuda" if levels[0].startswith(PORTABLE) else "cpu") if levels else None
-    operators = list(dict.fromkeys(map(selection.declared, names)))
     folder, done = log_dir or logs.own_folder(), []
 
     with Compilers() as compilers, open_stations(tracker, key, device) as stations:
@@ -81,15 +84,20 @@ def tune(
                 f"--target: the value is {target}, but the host that measures is {host}. Leave it "
                 "out, or tune on a host of that kind."
             )
+        print(f"Tuning on {host} for up to {budget:g} s.", file=sys.stderr, flush=True)
+        operators = list(dict.fromkeys(map(selection.declared, names)))
         chosen = _work(operators, shapes or (), selection.dtypes(dtypes), sets, withs, host)
         calls = [call_of(*each, host) for each in chosen]
         check_tools([calls[0].job(None)])
-        weights = [2 if call.subject.variant.gradients else 1 for call in calls]
+        import_tvm(without_torch=True)
         with status() as show:
-            for place, call in enumerate(calls):
-                tuner = Tuner(call, stations, compilers, folder, lambda p: show(_line(p, deadline)))
-                share = (deadline - time.monotonic()) * weights[place] / sum(weights[place:])
-                done.append(tuner.run(time.monotonic() + share))
+            report = functools.partial(_report, show, deadline)
+            tuners = {call: Tuner(call, stations, compilers, folder, report) for call in calls}
+            waiting = sorted(calls, key=lambda call: tuners[call].has_result)
+            while waiting:
+                weights = [2 if call.subject.variant.gradients else 1 for call in waiting]
+                share = max((deadline - time.monotonic()) * weights[0] / sum(weights), LEAST_SHARE)
+                done.append(tuners[waiting.pop(0)].run(min(time.monotonic() + share, deadline)))
 
     if as_json:
         print_json({"target": host, "log_dir": str(folder), "results": list(map(_summary, done))})
@@ -97,8 +105,8 @@ def tune(
         _print(done, host, folder)
     if not any(progress.result for progress in done):
         raise UnavailableError(
-            f"{operators[0].__name__}: the job ended with no result. Run it again, with a larger "
-            "--budget if no candidate failed: it goes on from the log."
+            f"{operators[0].__name__}: the job ended with no result. If no candidate failed, run "
+            "it again with a larger --budget. Trials that were logged are not repeated."
         )
 
 
@@ -131,13 +139,12 @@ def _name(progress: Progress) -> str:
     return f"{subject.operator} {'x'.join(map(str, subject.shape))} {subject.options}".strip()
 
 
-def _line(progress: Progress, deadline: float) -> str:
+def _report(show: Callable[[str], None], deadline: float, progress: Progress) -> None:
     kind = "gradient" if progress.call.subject.variant.gradients else "forward"
-    best = max(record.speedup for record in progress.trials)
     left = max(deadline - time.monotonic(), 0)
-    return (
+    show(
         f"Tuning {_name(progress)}, {kind}: {len(progress.trials)} tried, the best so far "
-        f"{best:.2f}x the default, {left:.0f} s left"
+        f"{progress.best:.2f}x the default, {left:.0f} s left"
     )
 
 
@@ -148,7 +155,7 @@ def _summary(progress: Progress) -> dict[str, Any]:
         "shape": subject.shape,
         "options": subject.options,
         "variant": str(subject.variant),
-        "measured": len(progress.trials) - progress.resumed,
+        "measured": len(progress.trials),
         "resumed": progress.resumed,
         "failed": Counter(record.status for record in progress.trials if record.status != "ok"),
         "default_seconds": result and statistics.median(result.default_times),
@@ -169,11 +176,12 @@ def _print(done: Sequence[Progress], host: str, folder: Path) -> None:
         if not progress.result:
             return [_name(progress), s["variant"], tried, "-", "-", "-", "no result in the time"]
         times = [f"{s[key] * 1e3:.4g}" for key in ("default_seconds", "tuned_seconds")]
-        used = f"record {s['record']}" if s["used"] else "the default"
+        used = f"record {s['record']}" if s["used"] else "the default: no sure gain"
         return [_name(progress), s["variant"], tried, *times, f"{s['speedup']:.2f}x", used]
 
     columns = ("work", "variant", "candidates", "default ms", "tuned ms", "speed-up", "calls use")
     print_table(columns, map(row, done))
+    print("The speed-up is the median over pairs of calls, so it may differ from the times' ratio.")
     print(f"Measured on {host}. The logs are in {folder}.")
     results = [progress.result.default_times for progress in done if progress.result]
     if any(statistics.mean(times) > UNSTEADY * statistics.median(times) for times in results):

@@ -43,16 +43,23 @@ def _no_tvm(subject: str, problem: str) -> UnavailableError:
 
 
 @functools.cache
-def import_tvm() -> None:
-    """Import TVM, and undo its replacing of the interpreter's exception hook."""
+def import_tvm(without_torch: bool = False) -> None:
+    """Import TVM, and undo its replacing of the interpreter's exception hook.
+
+    `without_torch` saves the seconds that TVM would spend on importing PyTorch.
+    """
     check_tvm("tvmops")
     hook = sys.excepthook
+    if hidden := without_torch and "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         importlib.import_module("tvm")
     except ImportError as error:
         raise _no_tvm("tvmops", f"importing it failed ({error})") from None
     finally:
         sys.excepthook = hook
+        if hidden:
+            del sys.modules["torch"]
 
 
 class _Lazy:

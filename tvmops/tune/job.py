@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tvmops.compiler.compilers import Compilers
-from tvmops.compiler.toolchain import TVM_VERSIONS, import_tvm
+from tvmops.compiler.toolchain import TVM_VERSIONS
 from tvmops.errors import Error
 from tvmops.runtime.tuning import Settings
 from tvmops.tune import logs, lookup
@@ -30,11 +30,12 @@ KEPT_PAIRS = 64  # In a record.
 
 @dataclass(frozen=True)
 class Progress:
-    """A call's trials so far, of which `resumed` were in the log before, and its result if any."""
+    """A call's new trials, the number in the log before, the best speed-up, and the result."""
 
     call: Call
     trials: Sequence[Record]
     resumed: int
+    best: float
     result: Record | None = None
 
 
@@ -64,16 +65,23 @@ class Tuner:
         )
         self._log = logs.path_in(folder, call.subject.target, call.subject.operator)
         logs.append(self._log, [])  # Fail now if it cannot be written.
-        self._trials = [
-            r for r in logs.read(self._log) if r.subject == call.subject and not r.final
-        ]
-        self._speedups = {record.settings: record.speedup for record in self._trials}
-        self._resumed = len(self._trials)
+        self._measured: list[Record] = []
+        self._speedups: dict[Settings, float] = {}
+        self._resumed = self._catch_up()
         self._built: dict[Settings, Compiled] = {}
 
+    def _catch_up(self) -> int:
+        """Take in the log's trials, which another job may be adding to, and return their number."""
+        own = [r for r in logs.read(self._log) if r.subject == self._call.subject and not r.final]
+        self._speedups.update({record.settings: record.speedup for record in own})
+        return len(own)
+
+    @property
+    def has_result(self) -> bool:
+        return any(r.final and r.subject == self._call.subject for r in logs.read(self._log))
+
     def run(self, deadline: float) -> Progress:
-        import_tvm()
-        from tvmops.tune.search import Search
+        from tvmops.tune.search import Search  # Here, so that other commands need no TVM.
 
         call, (shortest, longest) = self._call, FINAL_SECONDS
         left = deadline - time.monotonic()
@@ -90,6 +98,7 @@ class Tuner:
             )
             while time.monotonic() < search_ends and (batch := search.propose()):
                 self._try(work, batch, search_ends)
+                self._catch_up()
             return self._progress(self._confirm(work, min(deadline, time.monotonic() + longest)))
         return self._progress()
 
@@ -167,9 +176,10 @@ class Tuner:
 
     def _add(self, record: Record) -> None:
         logs.append(self._log, [record])
-        self._trials.append(record)
+        self._measured.append(record)
         self._speedups[record.settings] = record.speedup
         self._report(self._progress())
 
     def _progress(self, result: Record | None = None) -> Progress:
-        return Progress(self._call, tuple(self._trials), self._resumed, result)
+        best = max(self._speedups.values(), default=0.0)
+        return Progress(self._call, tuple(self._measured), self._resumed, best, result)

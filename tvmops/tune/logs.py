@@ -4,6 +4,7 @@ import codecs
 import fcntl
 import functools
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from tvmops.tune.records import Record, parse
 
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 LONGEST_LINE = 1 << 20
-_CUT = b" (cut)"  # Ends a last line that was left unfinished, once more is added after it.
+_START = re.compile(rb'(?=\{"format":)')
 
 
 def own_folder() -> Path:
@@ -57,13 +58,17 @@ def read(path: Path) -> Sequence[Record]:
 def _read(path: Path, *version: int) -> Sequence[Record]:
     records = []
     for number, line in enumerate(_lines(path), 1):
-        text = line.removeprefix(codecs.BOM_UTF8).strip()  # Each joined log may have a mark.
-        try:
-            if text and not text.endswith(_CUT):
-                records.append(parse(text.decode(errors="replace")))
-        except ValueError as error:
-            if line.endswith(b"\n") or _is_whole(line):
-                _warn(f"{path}, line {number}: this tuning record is skipped, because {error}.")
+        if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            _warn(f"{path}: the tuning log is UTF-16, so it is not used. Save it as UTF-8.")
+            break
+        # Where logs were joined, a mark or the next record may follow a last line, cut or whole.
+        for part in _START.split(line.replace(codecs.BOM_UTF8, b"")):
+            try:
+                if part.strip():
+                    records.append(parse(part.decode(errors="replace")))
+            except ValueError as error:
+                if part.endswith(b"\n") or _is_whole(part):
+                    _warn(f"{path}, line {number}: this record is skipped, because {error}.")
     return records
 
 
@@ -77,7 +82,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _is_whole(line: bytes) -> bool:
-    """Tell a last line that only lacks its newline from one that was cut."""
+    """Tell a record that only lacks its newline from one that was cut."""
     return line.count(b"{") == line.count(b"}")
 
 
@@ -94,9 +99,9 @@ def append(path: Path, records: Sequence[Record]) -> None:
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(max(file.seek(0, os.SEEK_END) - LONGEST_LINE, 0))
-            if last := data and file.read().rpartition(b"\n")[2]:
-                data = (b"\n" if _is_whole(last) else _CUT + b"\n") + data
-            file.write(data)
+            last = file.read().rpartition(b"\n")[2]
+            # A cut line stays unended, which is how a reader knows that it is not damage.
+            file.write(b"\n" + data if data and last and _is_whole(last) else data)
     except OSError as error:
         raise InvalidArgumentError(
             f"{path}: the tuning log cannot be written ({error.strerror}). Give another --log-dir."

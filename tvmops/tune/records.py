@@ -140,6 +140,8 @@ def _record(data: Any, work: Any) -> Record:
         ),
         row_range=(fewest, most),
     )
+    if not fewest <= subject.extent.rows <= most:
+        raise ValueError("its rows are outside its row_range")
     hash(subject)  # A list in place of a name fails here, not at some later use.
     space = knobs.CUDA if subject.target.startswith(PORTABLE) else knobs.CPU
     if problem := knobs.problem(space, data["schedule"]):

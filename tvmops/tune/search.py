@@ -5,10 +5,12 @@ note it on a stand-in function. It draws a population from them, ranks that with
 mixes in random picks, and never proposes the same one twice.
 """
 
+import contextlib
 import logging
+import signal
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -40,12 +42,14 @@ class Search:
         """`speedups` holds what is known so far, with 0 for a failure. The caller adds to it."""
         self._speedups, self._batch = speedups, batch
         self._waiting: list[Settings] = [*first, *(((RULE, rule),) for rule in space)] or [()]
-        self._context = _context(space, batch, speedups) if space else None
+        with _interrupts_deferred():
+            self._context = _context(space, batch, speedups) if space else None
 
     def propose(self) -> list[Settings]:
         """Return the next batch, which is empty once the space is exhausted."""
         while self._context and len(self._untried()) < self._batch:
-            candidates = self._context.generate_measure_candidates()
+            with _interrupts_deferred():
+                candidates = self._context.generate_measure_candidates()
             if not candidates:
                 self._context = None
             self._waiting += [_settings(candidate) for candidate in candidates or ()]
@@ -57,6 +61,19 @@ class Search:
         return [
             settings for settings in dict.fromkeys(self._waiting) if settings not in self._speedups
         ]
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """TVM aborts the process if KeyboardInterrupt is raised in one of its callbacks."""
+    caught = []
+    previous = signal.signal(signal.SIGINT, lambda *_: caught.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _context(space: Space, batch: int, speedups: Mapping[Settings, float]) -> Any:
