@@ -8,7 +8,7 @@ KIT_BUNDLE := $(or $(GIVEN_BUNDLE),build/kit-kernels)
 LOSS := softmax_with_cross_entropy
 DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 
-.PHONY: demo test bench tuning-logs perplexity gpu-kit
+.PHONY: demo test test-all bench tuning-logs perplexity gpu-kit
 
 demo: .venv/base.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE)
@@ -21,7 +21,10 @@ test: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy gpu_kit
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not thorough"
+
+test-all: test
+	$(BIN)/pytest -n auto --maxprocesses 4 -m thorough
 
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench

@@ -8,6 +8,7 @@ from pathlib import Path
 import filelock
 import pytest
 from hypothesis import settings
+from thorough import is_thorough
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,6 +20,12 @@ def pytest_configure(config):
         folder = os.environ["TVMOPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="tvmops-tests-")
         os.environ["TVMOPS_TUNING_LOGS"] = f"{folder}/tuning_logs"
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_thorough(item.nodeid):
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(scope="session", autouse=True)

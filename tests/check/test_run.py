@@ -33,7 +33,9 @@ def test_a_right_operator_passes_with_or_without_a_reference():
 def test_a_reference_that_differs_slightly_fails():
     operator = logarithm()
     operator.reference(lambda x, factor: factor * np.log(x) * (1 + 1e-11))
-    with pytest.raises(AssertionError, match=r"scaled_log: in float64, .*value for x") as caught:
+    with pytest.raises(
+        AssertionError, match=r"scaled_log: in float64, the value .* is expected. for x"
+    ) as caught:
         tvmops.check_operator(operator, seed=4)
     assert isinstance(caught.value, tvmops.Error)
     assert not isinstance(caught.value, tvmops.GradientError)

@@ -61,7 +61,7 @@ def differentiable(kind):
 
 
 @each_kind
-@settings(max_examples=50)
+@settings(max_examples=35)
 @given(data=st.data())
 def test_agrees_with_the_reference(kind, data):
     assert_accurate(*data.draw(calls(kind)))

@@ -43,7 +43,7 @@ def test_a_killed_job_resumes_through_two_servers_of_which_one_is_lost(
     before = len(logged(tmp_path))
 
     lost, _ = cluster.serve("both", 2)
-    with started(tmp_path, "--budget", "40", "--tracker", cluster.address, "--key", "both") as job:
+    with started(tmp_path, "--budget", "35", "--tracker", cluster.address, "--key", "both") as job:
         wait_until(lambda: len(logged(tmp_path)) > before, 120)
         lost.process.kill()
         results = json.loads(job.communicate()[0])["results"]

@@ -24,7 +24,7 @@ VARIANT = WINNER.subject.variant
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TVMOPS_TUNING_LOGS", str(tmp_path / "logs"))
-    monkeypatch.setattr(loss, "_plans", {})
+    monkeypatch.setattr(tvmops.softmax, "_plans", {})
     return tmp_path / "logs"
 
 
@@ -76,28 +76,24 @@ def test_the_fastest_host_wins_and_a_later_job_overrules_its_own(folder, tmp_pat
 
 
 def test_a_call_a_bundle_and_show_use_it(folder, tmp_path, command):
-    write(folder, WINNER)
-    rng = np.random.default_rng(0)
-    logits, labels = rng.standard_normal((100, 77), np.float32), rng.integers(77, size=100)
+    write(folder, winner := record(tvmops.softmax))
+    x, upstream = np.random.default_rng(0).standard_normal((2, 100, 77), np.float32)
     flags = ("--target", "native", "--dtype", "float32", "--log-dir", folder)
-    assert command("build", loss.__name__, "-o", tmp_path / "kernels", *flags)[0] == 0
-    assert WINNER.name in (tmp_path / "kernels/manifest.json").read_text()
-    exact = loss.value_and_grad(logits, labels, reduction="sum")[1]
-    for operator in (loss, tvmops.load(tmp_path / "kernels").softmax_with_cross_entropy):
-        assert used(operator, logits[:33], labels[:33]) == WINNER.name
-        assert used(operator, logits, labels) is None
-        found = operator.value_and_grad(logits[:33], labels[:33], reduction="sum")[1]
-        np.testing.assert_allclose(found, exact[:33], rtol=1e-5)
-    assert (
-        f"uses tuning record {WINNER.name}" in command("show", loss.__name__, "--shape", "50x77")[1]
-    )
-    assert "uses the default" in command("show", loss.__name__, "--shape", "500x77")[1]
-    assert f"With --shape 40x77: tuning record {WINNER.name}" in command("show", loss.__name__)[1]
+    assert command("build", "softmax", "-o", tmp_path / "kernels", *flags)[0] == 0
+    assert winner.name in (tmp_path / "kernels/manifest.json").read_text()
+    exact = tvmops.softmax.value_and_grad(x, upstream=upstream)[1]
+    for operator in (tvmops.softmax, tvmops.load(tmp_path / "kernels").softmax):
+        assert used(operator, x[:33]) == winner.name and used(operator, x) is None
+        found = operator.value_and_grad(x[:33], upstream=upstream[:33])[1]
+        np.testing.assert_allclose(found, exact[:33], rtol=1e-5, atol=1e-7)
+    assert f"uses tuning record {winner.name}" in command("show", "softmax", "--shape", "50x77")[1]
+    assert "uses the default" in command("show", "softmax", "--shape", "500x77")[1]
+    assert f"With --shape 40x77: tuning record {winner.name}" in command("show", "softmax")[1]
     status, output, _ = command("check", "--bundle", tmp_path / "kernels")
     assert status == 0 and "tuned kernel" in output
 
     call = "import numpy as np, tvmops; x = np.zeros((33, 77), np.float32)"
-    run_python(NO_TVM, call, "tvmops.softmax_with_cross_entropy.value_and_grad(x, np.arange(33))")
+    run_python(NO_TVM, call, "tvmops.softmax.value_and_grad(x)")
 
 
 def test_a_users_record_ends_with_its_declaration(folder):

@@ -71,7 +71,7 @@ def show(
             signature.name, operator._identity, level, variant, subject.extent, folders
         )
     job = Job(operator, replace(variant, tuning=record.tuning) if record else variant, level)
-    import_tvm()
+    import_tvm(without_torch=True)
     from tvmops.compiler import listings
 
     comment = "//" if job.is_cuda and stage is Stage.source else "#"

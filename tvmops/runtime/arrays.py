@@ -40,7 +40,7 @@ def as_array(operator: str, name: str, array: Any) -> np.ndarray:
             f"{operator}: {name} is a masked array, and its mask would be lost. "
             f"Pass {name}.filled(...) instead."
         )
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
         raise UnsupportedError(
             f"{operator}: {name} is a PyTorch tensor on the host, where NumPy is needed. "
             f"Pass {name}.detach().numpy(), which makes no copy."
