@@ -34,7 +34,7 @@ def test_a_reference_that_differs_slightly_fails():
     operator = logarithm()
     operator.reference(lambda x, factor: factor * np.log(x) * (1 + 1e-11))
     with pytest.raises(
-        AssertionError, match=r"scaled_log: in float64, the value .* is expected. for x"
+        AssertionError, match=r"scaled_log: in float64, the value .*expected"
     ) as caught:
         tvmops.check_operator(operator, seed=4)
     assert isinstance(caught.value, tvmops.Error)

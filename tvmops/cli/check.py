@@ -44,10 +44,8 @@ def check(
     if device == "cuda":
         gpu = Emulator() if emulate else find_gpu(operators[0].__name__)
     where = gpu.name if gpu else "the CPU"
-    if bundle is None:
-        import_tvm(
-            without_torch=True
-        )  # Many variants may need compiling, and each would start a helper process.
+    if bundle is None:  # Many variants may need compiling, and each would start a helper process.
+        import_tvm(without_torch=True)
     suites = [Suite(op, gpu, seed, own) for op, own in zip(operators, settings, strict=True)]
     work = [(suite, group) for suite in suites for group in suite.groups]
     results = []
