@@ -228,3 +228,7 @@ def test_float64_is_rounded_to_16_bits_once(target):
     x = np.array([1 + 2**-11 + 2**-30, -1 - 3 * 2**-11 + 2**-30, 1 + 2**-11, 1e300, 1e-300, np.nan])
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(operator(x), x.astype(np.float16))
+
+
+def test_constants_that_te_folds_keep_the_bodys_precision():
+    assert tvmops.transform(lambda a: a * (te.const(0.1) / 3), np.ones(1))[0] == 0.1 / 3

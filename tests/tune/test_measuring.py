@@ -59,7 +59,7 @@ def test_each_failure_costs_only_its_candidate(here, monkeypatch):
     slow = found["slow"]
     assert len(slow.times) == len(slow.default_times) >= 3
     assert min(slow.times) > 2e-3 > statistics.median(slow.default_times)
-    assert here.local and here.host.target == runnable_levels()[0]
+    assert here.host.target == runnable_levels()[0]
     assert slow.hardware == here.host.hardware
 
 

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,7 +63,8 @@ _ADVICE = {
     ),
 }
 
-_tracing = contextvars.ContextVar("tracing", default=False)
+_tracing = contextvars.ContextVar("tracing", default="")  # The compute type, during a trace.
+_closing = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -81,10 +83,11 @@ def explained(operator: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def users_code() -> Iterator[None]:
-    """Run a declaration's own Python."""
-    _close_traps()
-    token = _tracing.set(True)
+def users_code(real: str) -> Iterator[None]:
+    """Run a declaration's own Python, for this compute type."""
+    with _closing:
+        _close_traps()
+    token = _tracing.set(real)
     try:
         yield
     except (Error, RecursionError):
@@ -140,7 +143,7 @@ def _close_traps() -> None:
     @functools.wraps(plain_const)
     def const(value: Any, *args: Any, **kwargs: Any) -> Any:
         if _tracing.get() and isinstance(value, float | np.floating) and not (args or kwargs):
-            return plain_const(float(value), "float32")  # Not the integer that TE would make.
+            return plain_const(float(value), _tracing.get())  # TE would make an integer.
         return plain_const(value, *args, **kwargs)
 
     te.const = const

@@ -46,7 +46,7 @@ def trace(signature: Signature, parts: Mapping[str, Any], variant: Variant) -> T
     arrays = [inputs.get(spec.name) for spec in signature.inputs if not spec.keyword]
     keywords = {spec.name: inputs.get(spec.name) for spec in signature.inputs if spec.keyword}
     keywords |= {option.name: given.get(option.name) for option in signature.options}
-    with users_code():
+    with users_code(real):
         if signature.broadcasts:
             result = _elementwise(parts["body"], inputs, keywords, scalars, variant)
         else:

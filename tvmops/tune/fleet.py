@@ -42,8 +42,6 @@ class _Batch:
 class Fleet:
     """One thread watches the tracker, and one for each server feeds it. Close it after use."""
 
-    local = False
-
     def __init__(self, tracker: Address, key: str, device: str | None) -> None:
         self._tracker, self._key, self._device = tracker, key, device
         self._changed = threading.Condition()  # Guards the batch and the servers below.

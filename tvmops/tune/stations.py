@@ -15,7 +15,6 @@ from tvmops.tune.trials import Compiled, Host, Trial, Work
 
 class Stations(Protocol):
     host: Host
-    local: bool  # If so, other work on this machine disturbs the times.
 
     def measure(
         self, work: Work, candidates: Iterable[Compiled], seconds: float, deadline: float
@@ -30,8 +29,6 @@ class Stations(Protocol):
 
 
 class ThisMachine:
-    local = True
-
     def __init__(self, device: str) -> None:
         self._measurer = Measurer("tune", device)
         self.host = self._measurer.host
