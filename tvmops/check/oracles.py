@@ -18,10 +18,9 @@ from tvmops.compiler.graph import walk
 from tvmops.compiler.program import FAULTS, Program
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.dtypes import INDEX, compute_type
-from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.options import check_options, selected
 from tvmops.runtime.place import Shape
-from tvmops.runtime.shapes import match_axes, match_types
+from tvmops.runtime.shapes import match_axes, match_types, result_shape
 from tvmops.runtime.signature import RESULT, UPSTREAM, gradient_slot, size_slot
 from tvmops.runtime.variant import Variant
 
@@ -94,10 +93,7 @@ class Unscheduled:
         wrt, program = self.traced(variant)
         sizes = match_axes(signature, {name: array.shape for name, array in inputs.items()}).axes
         scalars = self._scalars(sizes, options)
-        shape: Shape = ()
-        for axis in program.outline.result if program.outline else ():
-            named = isinstance(axis, str) and axis in sizes
-            shape += sizes[axis] if named else (evaluate(axis, scalars),)
+        shape = result_shape(program.outline.result if program.outline else (), sizes, scalars)
         upstream = upstream_for(shape)
         arrays = _widened({**inputs, UPSTREAM: np.broadcast_to(upstream, shape)})
         stored = Interpreter(program, scalars).run(arrays)

@@ -9,7 +9,7 @@ import numpy as np
 from tvmops.check.on_gpu import OnGpu
 from tvmops.check.samples import make_inputs
 from tvmops.runtime.bundle import BundledOperator
-from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.cuda.gpu import PORTABLE, Gpu
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.place import Shape
 from tvmops.runtime.signature import Signature
@@ -33,7 +33,7 @@ def mismatches(
         tuning = variant.tuning
         if not tuning or variant.dtype != dtype:
             continue
-        if not (tuning.target.startswith("cuda") if gpu else tuning.target == level):
+        if not (tuning.target.startswith(PORTABLE) if gpu else tuning.target == level):
             continue
         given = {**dict.fromkeys(variant.given, 2), **dict(variant.choices)}
         given |= {

@@ -7,7 +7,6 @@ computed once, and the axes that a node varies along say in which loop it belong
 from __future__ import annotations
 
 import math
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.runtime.dtypes import INDEX
+from tvmops.runtime.formulas import OPERATIONS
 
 BOOL = "bool"
 COMPARISONS = ("lt", "le", "eq", "ne")
@@ -289,15 +289,7 @@ def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "min": min,
-    "max": max,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
-    "ne": operator.ne,
+    **{op: OPERATIONS[op] for op in ("add", "sub", "mul", "min", "max", *COMPARISONS)},
     "cast": lambda value: value,
 }
 

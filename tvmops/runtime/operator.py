@@ -121,7 +121,7 @@ class Operator(Generic[P]):
                 raise self._call_error(f"{spec.name} is missing")
             if not arrays:
                 place = place_of(self.__name__, value)
-            if arrays and isinstance(value, _UNTYPED) and arrays[0] is not None:
+            if arrays and isinstance(value, _UNTYPED):
                 arrays.append(accept_untyped(self.__name__, spec, value, place, arrays[0]))
             else:
                 array = None if value is None else accept(self.__name__, spec.name, value, place)
@@ -160,10 +160,8 @@ class Operator(Generic[P]):
         upstream: np.dtype | None = None,
     ) -> Plan:
         layouts = tuple([None if array is None else place.layout(array) for array in arrays])
-        version, types = (
-            self._version(),
-            map(type, options.values()),
-        )  # True == 1, but is no number.
+        version = self._version()
+        types = map(type, options.values())  # True == 1, but is no number.
         key = (version, place.gpu, layouts, wrt, upstream, *options.items(), *types)
         try:
             return self._plans[key]

@@ -10,11 +10,10 @@ import numpy as np
 from tvmops.errors import InvalidArgumentError, UnsupportedError
 from tvmops.runtime.broadcasting import Broadcast, broadcast
 from tvmops.runtime.dtypes import INDEX, item_size, numpy_type
-from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import Kernel, Run
 from tvmops.runtime.options import check_options, selected
 from tvmops.runtime.place import Shape
-from tvmops.runtime.shapes import Sizes, match_axes, match_classes, match_types
+from tvmops.runtime.shapes import Sizes, match_axes, match_classes, match_types, result_shape
 from tvmops.runtime.signature import INNER, REDUCTIONS, Input, Signature, size_slot
 from tvmops.runtime.tuning import Extent, extent_of
 from tvmops.runtime.variant import Variant
@@ -100,7 +99,8 @@ def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
     elif signature.result == signature.leader.axes:  # The class axis stays where it is.
         shape = asked.shapes[signature.leader.name]
     else:
-        shape = () if reduced else _result_shape(signature, variant, sizes, scalars)
+        result = variant.outline.result if variant.outline else signature.result or ()
+        shape = () if reduced else result_shape(result, sizes.axes, scalars)
     return Plan(
         kernel.prepare(signature, scalars),
         variant,
@@ -135,16 +135,6 @@ def _check_differentiable(signature: Signature, spec: Input, types: Mapping[str,
             f"{signature.name}: wrt names {spec.name}, which holds integers, but only a "
             "floating-point input has a gradient."
         )
-
-
-def _result_shape(
-    signature: Signature, variant: Variant, sizes: Sizes, scalars: Mapping[str, float]
-) -> Shape:
-    shape: Shape = ()
-    for axis in variant.outline.result if variant.outline else signature.result or ():
-        named = isinstance(axis, str) and axis in sizes.axes
-        shape += sizes.axes[axis] if named else (evaluate(axis, scalars),)
-    return shape
 
 
 def _neutral(spec: Input, sizes: Sizes, dtype: str) -> tuple[Shape, float, np.dtype]:

@@ -1,13 +1,14 @@
 """Matches the shapes and types of a call's arrays with an operator's named axes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.dtypes import FLOATS, INDEX, compute_type
+from tvmops.runtime.formulas import Formula, evaluate
 from tvmops.runtime.place import Shape
 from tvmops.runtime.signature import Input, Signature
 
@@ -21,6 +22,17 @@ class Sizes:
 
     def shape(self, axes: tuple[str, ...]) -> Shape:
         return tuple(size for axis in axes for size in self.axes[axis])
+
+
+def result_shape(
+    result: Sequence[Formula], axes: Mapping[str, Shape], scalars: Mapping[str, float]
+) -> Shape:
+    """Return the shape of a result whose axes are named ones, or formulas of the `scalars`."""
+    shape: Shape = ()
+    for axis in result:
+        named = isinstance(axis, str) and axis in axes
+        shape += axes[axis] if named else (evaluate(axis, scalars),)
+    return shape
 
 
 def match_types(signature: Signature, dtypes: Mapping[str, np.dtype]) -> dict[str, str]:

@@ -57,12 +57,8 @@ class Tuner:
         folder: Path,
         report: Callable[[Progress], None],
     ) -> None:
-        self._call, self._stations, self._compilers, self._report = (
-            call,
-            stations,
-            compilers,
-            report,
-        )
+        self._call, self._report = call, report
+        self._stations, self._compilers = stations, compilers
         self._log = logs.path_in(folder, call.subject.target, call.subject.operator)
         logs.append(self._log, [])  # Fail now if it cannot be written.
         self._measured: list[Record] = []
