@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,12 +17,14 @@ from tvmops.compiler.graph import (
     Operand,
     Store,
     apply,
+    argument,
     const,
     intern,
     select,
     walk,
 )
 from tvmops.runtime.dtypes import INDEX
+from tvmops.runtime.signature import INNER
 
 _ARITHMETIC = {
     "add": tirx.Add,
@@ -105,6 +107,11 @@ class Emitter(ABC):
 
     def __init__(self) -> None:
         self.blocks = [Block()]
+        self.inner = argument(INNER)  # The distance between an interleaved row's elements.
+
+    def assume_flat_rows(self) -> None:
+        """Promise that each row's elements are adjacent in memory."""
+        self.inner = const(1)
 
     def body(self) -> Any:
         return sequence(self.blocks[0].statements)
@@ -136,6 +143,10 @@ class Emitter(ABC):
         """Make `node` stand for `meaning` until the current block ends."""
         value = self.value(meaning)
         self.blocks[-1].values[node] = Value(value.expr, value.lanes, len(self.blocks) - 1)
+
+    def bind_all(self, meanings: Mapping[Node, Node]) -> None:
+        for node, meaning in meanings.items():
+            self.bind(node, meaning)
 
     def adopt(self, expr: Any, dtype: str, lanes: int = 1) -> Node:
         """Evaluate a TVM expression here and now, and return a node for its value."""

@@ -76,7 +76,7 @@ class Blocks:
         def chunk(emit: CpuEmitter, bounds: tuple[Node, Node]) -> None:
             sweep(emit, self.column, self._how, (), lambda _: finish(emit), bounds)
 
-        return Chunks(None, self.column, self._how).each_chunk(chunk, self.block.extent)
+        return Chunks((self.column,), self._how).each_chunk(chunk, self.block.extent)
 
 
 def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
@@ -88,5 +88,5 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
         add = partial(sweep, emit, blocks.column, how, (), lambda _: emit.store(*blocks.updates))
         blocks.each_row(emit, partial(add, bounds), bounds)
 
-    first = Chunks(blocks.block, blocks.column, how).each_chunk(chunk, FEWEST_ROWS)
+    first = Chunks((blocks.block, blocks.column), how).each_chunk(chunk, FEWEST_ROWS)
     return Schedule(TRUE, [first, blocks.combine()])

@@ -17,7 +17,7 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
         return None
     machine = machine.tuned(knobs)
     (along,), how = nest.stores[0].axes, Sweep(machine.lanes, machine.unroll)
-    chunks = Chunks(None, along, how, knobs.get("chunk", CHUNK))
+    chunks = Chunks((along,), how, knobs.get("chunk", CHUNK))
     if nest.across:
         return Schedule(TRUE, chunks.reduce(nest.across, beside=nest.stores), does_across=True)
 

@@ -21,7 +21,6 @@ from tvmops.compiler.graph import (
     minimum,
     select,
 )
-from tvmops.runtime.signature import INNER
 from tvmops.schedules.cpu import libm
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_type, vector_type
@@ -94,13 +93,8 @@ class CpuEmitter(Emitter):
         self.blocks[0].values.update({node: Value(expr) for node, expr in given.items()})
         self._word = word
         self._views: dict[Buffer, Any] = {}
-        self._inner = argument(INNER)
         self._adjacent_rows = False
         self._spans: dict[int, tuple[object, Span]] = {}
-
-    def assume_flat_rows(self) -> None:
-        """Promise that each row's elements are adjacent in memory."""
-        self._inner = const(1)
 
     def assume_adjacent_rows(self) -> None:
         """Promise that the rows of one vector are adjacent in interleaved memory."""
@@ -223,26 +217,24 @@ class CpuEmitter(Emitter):
         inside = in_bounds(buffer, indices)
         span = self.span
         if span and indices and indices[-1] is span.lane:
-            return self._offset(buffer, (*indices[:-1], const(0))), const(1), span.lane
+            return offset(buffer, (*indices[:-1], const(0)), self.inner), const(1), span.lane
         stride = self._stride(buffer, indices, span.axis) if span else None
         if span is None or stride is None:
-            return (select(inside, self._offset(buffer, indices), 0),)
-        start = self._offset(buffer, tuple(span.start if i is span.axis else i for i in indices))
+            return (select(inside, offset(buffer, indices, self.inner), 0),)
+        first = tuple(span.start if i is span.axis else i for i in indices)
+        start = offset(buffer, first, self.inner)
         spaced = stride * step_of(buffer)
         if inside is TRUE and self.lanes(start) == 1:
             return start, stride if stride is const(1) else spaced, span.lane
         return (select(inside, start + spaced * span.lane, 0),)
-
-    def _offset(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
-        return offset(buffer, indices, self._inner)
 
     def _stride(self, buffer: Buffer, indices: tuple[Node, ...], axis: Node) -> Node | None:
         """Return the distance between the lanes' elements along `axis`, if it is constant."""
         places = [place for place, at in enumerate(indices) if at is axis]
         if len(places) != 1:
             return None
-        if buffer.interleaved and self._inner is not const(1):
-            return self._inner if places[0] else const(1) if self._adjacent_rows else None
+        if buffer.interleaved and self.inner is not const(1):
+            return self.inner if places[0] else const(1) if self._adjacent_rows else None
         stride = const(1)
         for size in buffer.shape[places[0] + 1 :]:
             stride *= size

@@ -23,7 +23,7 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
     if rows is None:
         return None
     how = Sweep(machine.lanes, machine.tuned(knobs).unroll)
-    chunks = Chunks(rows.row, rows.column, how, knobs.get("chunk", CHUNK))
+    chunks = Chunks((rows.row, rows.column), how, knobs.get("chunk", CHUNK))
     (needed, live), *others = rows.cases()
     # Single elements are read before any thread writes a result over them.
     gathers, live = live.set_aside(live.gathers)

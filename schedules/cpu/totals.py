@@ -14,5 +14,5 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
     first = nest.stores[0]
     if first.axes or not first.value.is_reduction:
         return None
-    chunks = Chunks(None, first.value.args[1], Sweep(machine.lanes))
+    chunks = Chunks(first.value.args[1:], Sweep(machine.lanes))
     return Schedule(TRUE, chunks.reduce(nest.stores))

@@ -47,8 +47,7 @@ def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
                         body()
 
                 fold.take(each)
-            for reduction, value in fold.finish(ALONE).items():
-                emit.bind(reduction, value)
+            emit.bind_all(fold.finish(ALONE))
             emit.store(*parts.values())
 
     size = apply("power_of_two", minimum(count, THREADS))
@@ -61,8 +60,7 @@ def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
         with emit.stride(team.lane, on_host(count), on_host(size)) as (_, point):
             emit.bind(part, point)
             fold.take_partial({r: load(store.buffer, store.axes) for r, store in parts.items()})
-        for reduction, value in fold.finish(team).items():
-            emit.bind(reduction, value)
+        emit.bind_all(fold.finish(team))
         with emit.when((own < columns) & team.lane.equals(0)):
             emit.store(*nest.stores)
 

@@ -11,7 +11,6 @@ from tvmops.compiler.graph import (
     Node,
     Store,
     apply,
-    argument,
     cast,
     const,
     intern,
@@ -19,7 +18,6 @@ from tvmops.compiler.graph import (
     minimum,
 )
 from tvmops.runtime.dtypes import INDEX
-from tvmops.runtime.signature import INNER
 from tvmops.schedules.emitter import Emitter, Value, flat_buffer, pointer_type
 from tvmops.schedules.memory import address_of, in_bounds, offset
 from tvmops.schedules.rounding import toward_16_bits
@@ -66,13 +64,8 @@ class CudaEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.parameters: dict[Node, Any] = {}
-        self.inner = argument(INNER)
         self._views: dict[Buffer, Any] = {}
         self._steps: dict[Node, tuple[Any, Node, Node]] = {}
-
-    def assume_flat_rows(self) -> None:
-        """Promise that each row's elements are adjacent in memory."""
-        self.inner = const(1)
 
     def enter(self, axis: Node, start: Node, step: Node) -> None:
         """Put an axis `step` after `start`, until the current block ends."""

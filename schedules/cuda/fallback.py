@@ -38,5 +38,4 @@ def _loop(
         emit.bind(along, point)
         visit()
         fold.take(lambda update: update())
-    for reduction, value in fold.finish(ALONE).items():
-        emit.bind(reduction, value)
+    emit.bind_all(fold.finish(ALONE))

@@ -17,15 +17,14 @@ _ALIGNMENT = 256
 
 
 def kernels(
-    choices: Sequence[Choice[Launch]], known: Mapping[Node, Node] | None = None
+    choices: Sequence[Choice[Launch]], known: Mapping[Node, Node]
 ) -> tuple[dict[str, Any], Description]:
     """Return each kernel by name, and their description. The `known` sizes are constants."""
     functions, emitters = {}, []
     used: dict[Buffer, Node] = {}
     for number, choice in enumerate(choices):
         emit = CudaEmitter()
-        for node, value in (known or {}).items():
-            emit.bind(node, value)
+        emit.bind_all(known)
         choice.step.body(emit, BLOCK)
         for node in emit.parameters:
             if node.op == "address" and node.data.temporary:

@@ -31,8 +31,7 @@ def launch(rows: Rows, traffic: Traffic, team: Team, resident: int = 1) -> Launc
         for group in passes:
             fold = Fold(emit, group, many=not traffic.adjacent)
             stretch.reduce(fold, present & needed)
-            for reduction, value in fold.finish(team).items():
-                emit.bind(reduction, value)
+            emit.bind_all(fold.finish(team))
         with emit.when(present & team.lane.equals(0)):
             emit.store_cases([(condition, case.row_stores) for condition, case in cases])
         if rows.element_stores:

@@ -23,9 +23,8 @@ _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function.
 
 def source(traced: Program, knobs: Knobs | None = None) -> tuple[str, Description]:
     """Return a program's kernels as one self-contained file, and how to launch them."""
-    functions, description = kernels(
-        choose(traced, RULES, knobs=knobs), knobs.known if knobs else None
-    )
+    knobs = knobs or Knobs()
+    functions, description = kernels(choose(traced, RULES, knobs=knobs), knobs.known)
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     attributes = {"target": target, "calling_conv": _KERNEL_LAUNCH}
     module = tvm.IRModule(
