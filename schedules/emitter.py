@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from tvmops.compiler.graph import (
     GAP,
@@ -25,6 +25,7 @@ from tvmops.compiler.graph import (
 )
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.signature import INNER
+from tvmops.schedules.tir import flat_buffer, sequence, vector_type
 
 _ARITHMETIC = {
     "add": tirx.Add,
@@ -68,34 +69,9 @@ class Block:
     values: dict[Node, Value] = field(default_factory=dict)
 
 
-def vector_type(dtype: str, lanes: int) -> str:
-    return dtype if lanes == 1 else f"{dtype}x{lanes}"
-
-
-def index(value: int) -> Any:
-    return tirx.IntImm(INDEX, value)
-
-
 def iota(lanes: int, dtype: str = INDEX) -> Node:
     """Return each lane's own number."""
     return intern("iota", dtype, (), lanes) if lanes > 1 else const(0, dtype)
-
-
-def flat_buffer(
-    name: str, dtype: str, size: int = 1 << 62, alignment: int = 1, scope: str = ""
-) -> Any:
-    """Declare memory. TVM assumes 64-byte alignment unless it is told otherwise."""
-    return tirx.decl_buffer(
-        (index(size),), dtype, name, scope=scope, layout=None, data_alignment=alignment
-    )
-
-
-def pointer_type(dtype: str) -> Any:
-    return ir.PointerType(ir.PrimType(dtype))
-
-
-def sequence(statements: list[Any]) -> Any:
-    return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(0)
 
 
 class Emitter(ABC):

@@ -23,9 +23,10 @@ from tvmops.compiler.graph import (
 )
 from tvmops.schedules.cpu import libm
 from tvmops.schedules.cpu.math import FUNCTIONS
-from tvmops.schedules.emitter import Emitter, Value, flat_buffer, iota, pointer_type, vector_type
+from tvmops.schedules.emitter import Emitter, Value, iota
 from tvmops.schedules.memory import address_of, in_bounds, offset, step_of
 from tvmops.schedules.rounding import toward_16_bits
+from tvmops.schedules.tir import flat_buffer, pointer_type, vector_type
 
 CACHE_LINE = 64
 SECOND_LEVEL = 2  # LLVM's number for that cache, in a prefetch.

@@ -15,8 +15,8 @@ from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.choice import Choice
 from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter
 from tvmops.schedules.cpu.schedule import Step
-from tvmops.schedules.emitter import flat_buffer, index, pointer_type, sequence
 from tvmops.schedules.memory import size_in_bytes
+from tvmops.schedules.tir import flat_buffer, index, pointer_type, sequence
 
 PLAN_WORDS = 1024  # The same as in compiler/launcher.c.
 _BEGIN, _END = argument("@begin"), argument("@end")

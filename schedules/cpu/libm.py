@@ -6,7 +6,8 @@ from tvm import tirx
 
 from tvmops.compiler.graph import TRUE, Node, cast, intern
 from tvmops.runtime.dtypes import INDEX
-from tvmops.schedules.emitter import Emitter, Value, flat_buffer, index
+from tvmops.schedules.emitter import Emitter, Value
+from tvmops.schedules.tir import flat_buffer, index
 
 CALL = "libm"
 

@@ -5,9 +5,6 @@ from functools import partial
 
 from tvmops.compiler.graph import Node
 from tvmops.schedules.cpu import libm, math_exp, math_log, math_trig
-from tvmops.schedules.cpu.math_series import FORMATS
-
-__all__ = ["FORMATS", "FUNCTIONS"]
 
 _LEFT_TO_LIBM = ("asin", "acos", "atan", "atan2", "hypot", "fmod", "nextafter")
 

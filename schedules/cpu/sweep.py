@@ -18,7 +18,7 @@ from tvmops.compiler.graph import (
     select,
 )
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
-from tvmops.schedules.cpu.math import FORMATS
+from tvmops.schedules.cpu.math_series import FORMATS
 from tvmops.schedules.emitter import Variable
 
 # Terms added plainly before their sum joins a compensated one. This bounds a sum's relative

@@ -18,9 +18,10 @@ from tvmops.compiler.graph import (
     minimum,
 )
 from tvmops.runtime.dtypes import INDEX
-from tvmops.schedules.emitter import Emitter, Value, flat_buffer, pointer_type
+from tvmops.schedules.emitter import Emitter, Value
 from tvmops.schedules.memory import address_of, in_bounds, offset
 from tvmops.schedules.rounding import toward_16_bits
+from tvmops.schedules.tir import flat_buffer, pointer_type
 
 THREAD, THREADS, BLOCK = (intern("position", INDEX, (), n) for n in ("thread", "threads", "block"))
 _FUNCTIONS = (

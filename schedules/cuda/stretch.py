@@ -36,7 +36,7 @@ from tvmops.schedules.cuda.emitter import (
 )
 from tvmops.schedules.cuda.fold import Fold
 from tvmops.schedules.cuda.team import Team
-from tvmops.schedules.emitter import flat_buffer
+from tvmops.schedules.tir import flat_buffer
 
 WORD_BYTES = 16
 TILE_BYTES = 64  # What a thread has in flight at once: enough to hide the memory's latency.
