@@ -43,13 +43,9 @@ class Rows:
     @property
     def row_values(self) -> list[Node]:
         """The values that the elements' stores use and that are the same along a row."""
-        nodes = walk(
-            (s.value for s in self.element_stores),
-            {n for n in self.nodes if self.column not in n.axes},
-        )
-        roots = [arg for node in nodes for arg in node.args] + [
-            s.value for s in self.element_stores
-        ]
+        values = [store.value for store in self.element_stores]
+        varying = walk(values, {node for node in self.nodes if self.column not in node.axes})
+        roots = [arg for node in varying for arg in node.args] + values
         return list(dict.fromkeys(node for node in roots if node.axes == {self.row}))
 
     @property

@@ -21,11 +21,8 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
     rows = as_rows(nest)
     if rows is None:
         return None
-    count, columns, lanes = (
-        rows.row.extent,
-        rows.column.extent,
-        machine.lanes * knobs.get("vectors", 1),
-    )
+    count, columns = rows.row.extent, rows.column.extent
+    lanes = machine.lanes * knobs.get("vectors", 1)
     # A column is gathered one element at a time, so loads are saved too.
     saved = {*["load"] * knobs.get("save_loads", 1), *(FUNCTIONS if knobs.get("save", 1) else ())}
 

@@ -29,9 +29,8 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
     per_run, ahead = maximum(inner // lanes, 1), knobs.get("ahead", VECTORS_AHEAD) * lanes
 
     def fetch_next(emit: CpuEmitter, _: Span) -> None:
-        places = [(s.data, s.args) for s in rows.streams] + [
-            (s.buffer, s.axes) for s in rows.element_stores
-        ]
+        places = [(s.data, s.args) for s in rows.streams]
+        places += [(s.buffer, s.axes) for s in rows.element_stores]
         for buffer, at in places if ahead else ():
             emit.prefetch(buffer, at, const(ahead), lanes)
 

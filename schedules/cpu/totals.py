@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tvmops.compiler.graph import TRUE
-from tvmops.compiler.nests import Nest
+from tvmops.compiler.nests import Nest, is_total
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.chunks import Chunks
 from tvmops.schedules.cpu.schedule import Machine, Step
@@ -12,7 +12,7 @@ from tvmops.schedules.cpu.sweep import Sweep
 
 def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
     first = nest.stores[0]
-    if first.axes or not first.value.is_reduction:
+    if not is_total(first):
         return None
     chunks = Chunks(first.value.args[1:], Sweep(machine.lanes))
     return Schedule(TRUE, chunks.reduce(nest.stores))

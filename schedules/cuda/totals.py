@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tvmops.compiler.graph import TRUE
-from tvmops.compiler.nests import Nest
+from tvmops.compiler.nests import Nest, is_total
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.segments import Segments
@@ -13,7 +13,7 @@ from tvmops.schedules.online import Group
 
 def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     first = nest.stores[0]
-    if first.axes or not first.value.is_reduction:
+    if not is_total(first):
         return None
     segments = Segments(Traffic(first.value.args[1:], nest.stores))
     return Schedule(

@@ -71,9 +71,8 @@ class Emulator:
             raise GpuError(_FAULTS[fault])
 
     def allocate(self, size: int) -> tuple[int, object]:
-        memory = np.full(
-            size + _ALIGNMENT, 0xFF, np.uint8
-        )  # NaN, so that an unwritten result shows.
+        # These bytes are NaN, so that an unwritten result shows.
+        memory = np.full(size + _ALIGNMENT, 0xFF, np.uint8)
         return address(memory) + -address(memory) % _ALIGNMENT, memory
 
     def copy(self, to: int, source: int, size: int) -> None:

@@ -27,6 +27,21 @@ class Nest:
         return [store.value for store in self.stores]
 
 
+def is_total(store: Store) -> bool:
+    """Tell whether a store is one reduction to a single number."""
+    return store.value.is_reduction and not store.axes
+
+
+def is_columns(store: Store) -> bool:
+    """Tell whether a store is one reduction down each column."""
+    return _runs_down(store.value) and store.value.axes == set(store.axes)
+
+
+def _reduces_outermost(store: Store) -> bool:
+    """Tell whether a store is one reduction whose own axis is the outermost loop."""
+    return is_total(store) or is_columns(store)
+
+
 def _runs_down(reduction: Node) -> bool:
     """Tell whether a reduction gives a value for each column, along an axis before it."""
     if not reduction.is_reduction or len(reduction.axes) != 1:
@@ -87,13 +102,12 @@ def _next(ready: Sequence[Store], pending: Sequence[Store], last: Nest | None) -
 
 def _crosses(store: Store, nest: Nest) -> bool:
     """Tell whether the store reduces along the nest's outermost axis, over the same elements."""
-    if not store.value.is_reduction or (store.axes and not is_columns(store)):
+    if not _reduces_outermost(store):
         return False
     axes = (store.value.args[1], *store.axes)
     stored = {other.axes for other in nest.stores}
-    inner = {n.args[1] for n in walk(nest.values) if n.is_reduction} | {
-        a for s in stored for a in s[1:]
-    }
+    inner = {n.args[1] for n in walk(nest.values) if n.is_reduction}
+    inner |= {axis for loops in stored for axis in loops[1:]}
     return stored <= {axes, axes[:1]} and inner == set(store.axes)
 
 
@@ -103,13 +117,7 @@ def _reads(stores: Iterable[Store]) -> set[Buffer]:
 
 def _outer_loop(store: Store) -> tuple[Node | None, Node | None]:
     outer = store.axes[0] if store.axes else None
-    whole = store.value.is_reduction and (not store.axes or is_columns(store))
-    return outer, store.value.args[1] if whole else None
-
-
-def is_columns(store: Store) -> bool:
-    """Tell whether a store is one reduction down each column."""
-    return _runs_down(store.value) and store.value.axes == set(store.axes)
+    return outer, store.value.args[1] if _reduces_outermost(store) else None
 
 
 @dataclass
@@ -119,10 +127,11 @@ class _Cutter:
     stores: list[Store] = field(default_factory=list)
     loads: dict[Node, Node] = field(default_factory=dict)
     done: dict[tuple[Node, tuple[Node, ...]], Node] = field(default_factory=dict)
+    flattened: dict[tuple[Node, tuple[Node, ...]], Node] = field(default_factory=dict)
 
     def add(self, store: Store) -> None:
         value = store.value
-        if value.is_reduction and (not store.axes or is_columns(store)):
+        if _reduces_outermost(store):
             body, along = value.args
             value = reduce(value.op, self._flat(body, (along, *store.axes)), along)
         else:
@@ -133,15 +142,15 @@ class _Cutter:
         """Return the node with no reduction left. Each joins the nest that loops on its axes."""
         if not any(inner.is_reduction for inner in walk([node])):
             return node
-        if (node, (node, *loops)) not in self.done:
+        if (node, loops) not in self.flattened:
             whole = node.is_reduction or node.axes == set(loops[:1])
             if whole:
                 result = self._temporary(node, tuple(a for a in loops if a in node.axes))
             else:
                 args = tuple(self._flat(arg, loops) for arg in node.args)
                 result = make(node.op, node.dtype, args, node.data)
-            self.done[node, (node, *loops)] = result
-        return self.done[node, (node, *loops)]
+            self.flattened[node, loops] = result
+        return self.flattened[node, loops]
 
     def _cut(self, node: Node, loops: tuple[Node, ...]) -> Node:
         if (node, loops) not in self.done:
