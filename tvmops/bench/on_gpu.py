@@ -12,6 +12,7 @@ import torch
 from tvmops.bench import events
 from tvmops.bench.task import UPSTREAM_SEED, Arrays, Call, Run, Task
 from tvmops.bench.torch_peer import compile_afresh, to_numpy, to_tensor, with_autograd
+from tvmops.check.samples import inputs_by_row
 from tvmops.runtime.operator import Operator
 
 DEVICE = "cuda"
@@ -60,7 +61,8 @@ def liger(task: Task) -> Call:
 def inputs(task: Task) -> Arrays:
     """Return the task's inputs on the device. Every process gets the same values."""
     torch.cuda.empty_cache()  # The last workload's memory.
-    shape, by_row = task.workload.shape, _inputs_by_row(task)
+    shape = task.workload.shape
+    by_row = inputs_by_row(task.operator._signature, shape, task.workload.others)
     if not by_row:
         return {name: to_tensor(array).to(DEVICE) for name, array in task.inputs().items()}
     row_axis = 1 if task.axis in (0, -len(shape)) else 0
@@ -74,21 +76,6 @@ def inputs(task: Task) -> Arrays:
         axis = row_axis if array.ndim == len(shape) else 0
         tensors[name] = tensor.index_select(axis, repeats) if name in by_row else tensor
     return tensors
-
-
-def _inputs_by_row(task: Task) -> set[str]:
-    """Name the inputs that start with the first one's rows, or none if rows cannot be repeated."""
-    signature, work = task.operator._signature, task.workload
-    first = signature.inputs[0]
-    if len(work.shape) < max(len(first.axes), 2):
-        return set()
-    if signature.broadcasts:
-        lower = all(len(shape) < len(work.shape) for shape in work.others.values())
-        return {first.name} if lower else set()
-    rows = first.axes[0]
-    if rows.isdigit() or any(rows in spec.axes[1:] for spec in signature.inputs):
-        return set()
-    return {spec.name for spec in signature.inputs if rows in spec.axes}
 
 
 def upstream(task: Task, value: Any) -> Any:

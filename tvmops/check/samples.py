@@ -13,7 +13,7 @@ from tvmops.runtime.dtypes import FLOATS, INDEX, numpy_type
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.place import Shape
 from tvmops.runtime.shapes import match_axes
-from tvmops.runtime.signature import Input
+from tvmops.runtime.signature import Input, Signature
 from tvmops.runtime.variant import plain_variant
 
 OTHER_SIZE = 7  # Of an axis that the first input lacks, unless it is given.
@@ -78,6 +78,22 @@ def make_inputs(
             array = np.moveaxis(array, -1, axis)
         inputs[spec.name] = _typed(array, wanted)
     return inputs
+
+
+def inputs_by_row(signature: Signature, shape: Shape, others: Mapping[str, Shape]) -> set[str]:
+    """Name the inputs that start with the first one's rows, so that a few rows can stand for all.
+
+    There are none if the count of rows is fixed, or if an input has them anywhere but first.
+    """
+    first = signature.inputs[0]
+    if len(shape) < max(len(first.axes), 2):
+        return set()
+    if signature.broadcasts:
+        return {first.name} if all(len(other) < len(shape) for other in others.values()) else set()
+    rows = first.axes[0]
+    if rows.isdigit() or any(rows in spec.axes[1:] for spec in signature.inputs):
+        return set()
+    return {spec.name for spec in signature.inputs if rows in spec.axes}
 
 
 def _normal(rng: np.random.Generator, shape: Shape) -> Any:

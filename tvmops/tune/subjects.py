@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.samples import make_inputs
+from tvmops.check.samples import inputs_by_row, make_inputs
 from tvmops.compiler.declaration import Declared
 from tvmops.compiler.graph import TRUE, Node, argument, const, substitute
 from tvmops.compiler.jobs import Job
@@ -66,19 +66,15 @@ def call_of(operator: Declared[...], work: Workload, wrt: tuple[str, ...], targe
     if not math.prod(shape):
         raise InvalidArgumentError(f"--shape: {'x'.join(map(str, shape))} has no elements to time.")
     options = check_options(signature, work.options)
-
-    def inputs(shape: Shape) -> dict[str, Any]:
-        rng = np.random.default_rng(0)
-        return make_inputs(operator, rng, shape, work.dtype, work.extra, options, work.others)
-
-    # The other inputs follow the first along its first axis, or not at all. Two sizes tell which.
+    by_row = inputs_by_row(signature, shape, work.others)
     rows = min(max(SAMPLE_ELEMENTS // math.prod(shape[1:]), 2), SAMPLE_ROWS)
-    shorter = len(shape) > 1 and rows + 1 < shape[0] and _is_rows(operator, work, options)
-    sample = inputs((rows, *shape[1:]) if shorter else shape)
+    classes_first = signature.has_axis and options["axis"] in (0, -len(shape))
+    shorter = by_row and not classes_first and rows + 1 < shape[0]
+    few, rng = (rows, *shape[1:]) if shorter else shape, np.random.default_rng(0)
+    sample = make_inputs(operator, rng, few, work.dtype, work.extra, options, work.others)
     shapes = {name: array.shape for name, array in sample.items()}
     if shorter:
-        more = {name: array.shape for name, array in inputs((rows + 1, *shape[1:])).items()}
-        shapes = {n: s if s == more[n] else (shape[0], *s[1:]) for n, s in shapes.items()}
+        shapes |= {name: (shape[0], *s[1:]) for name, s in shapes.items() if name in by_row}
     layouts = tuple((shapes[n], sample[n].dtype) if n in sample else None for n in operator._names)
     asked = request(signature, layouts, tuple(map(operator._names.index, wrt)), options, None)
     changed = {o.name: options[o.name] for o in signature.options if options[o.name] != o.default}
@@ -93,15 +89,3 @@ def call_of(operator: Declared[...], work: Workload, wrt: tuple[str, ...], targe
         row_range(asked.extent.rows),
     )
     return Call(operator, subject, asked, sample, shapes)
-
-
-def _is_rows(operator: Declared[...], work: Workload, options: Mapping[str, Any]) -> bool:
-    """Tell whether the first axis can be shortened, with no input having it anywhere but first."""
-    signature = operator._signature
-    if signature.broadcasts:
-        return all(len(other) < len(work.shape) for other in work.others.values())
-    if signature.has_axis:
-        return options["axis"] % len(work.shape) != 0
-    first = signature.inputs[0].axes[0]
-    is_free = not first.isdigit() and len(work.shape) >= len(signature.inputs[0].axes)
-    return is_free and all(first not in spec.axes[1:] for spec in signature.inputs)
