@@ -9,6 +9,9 @@ from tvmops.bench.contenders import BUILT_IN, COPY, OURS
 from tvmops.bench.serve import Absent
 from tvmops.compiler.workload import Workload
 
+# What the JSON says of a workload. Its targets are there as `goals`.
+_CALL_FIELDS = ("shape", "dtype", "extra", "options", "others", "gradient", "wrt", "device")
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -95,7 +98,7 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         return {
             "operator": self.operator,
-            **asdict(self.workload),
+            **{name: getattr(self.workload, name) for name in _CALL_FIELDS},
             "seconds": self.seconds,
             "fastest_peer": self.fastest_peer,
             "speedup": self.speedup,
