@@ -21,8 +21,11 @@ from tvmops.ops.scale import scale
 from tvmops.ops.softmax import softmax
 from tvmops.ops.softmax_with_cross_entropy import softmax_with_cross_entropy
 from tvmops.runtime.bundle import load
+from tvmops.runtime.linear.operator import linear_of as _linear_of
 from tvmops.runtime.threads import get_num_threads, set_num_threads
 from tvmops.version import VERSION as __version__
+
+linear_cross_entropy = _linear_of(softmax_with_cross_entropy)
 
 __all__ = [
     "CorruptFileError",
@@ -38,6 +41,7 @@ __all__ = [
     "cross_entropy_from_probs",
     "get_num_threads",
     "label_smooth",
+    "linear_cross_entropy",
     "load",
     "log_softmax",
     "operator",
@@ -48,3 +52,11 @@ __all__ = [
     "softmax_with_cross_entropy",
     "transform",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "torch":  # It imports PyTorch, so it waits until it is asked for.
+        import importlib
+
+        return importlib.import_module("tvmops.torch")
+    raise AttributeError(f"module 'tvmops' has no attribute {name!r}")

@@ -41,3 +41,7 @@ class CallError(InvalidArgumentError, TypeError):
 
 class NoGradientError(UnsupportedError):
     """An input whose gradient can be neither derived nor found among those written by hand."""
+
+
+class MissingPackageError(UnavailableError, ModuleNotFoundError):
+    """An optional package that one of our modules needs, so that `except ImportError` works."""

@@ -26,9 +26,8 @@ LARGE_CALL = """
 @pytest.fixture(autouse=True)
 def _default_thread_count(monkeypatch):
     monkeypatch.setattr(threads, "_count", None)
-    threads._default_count.cache_clear()
-    yield
-    threads._default_count.cache_clear()
+    for name in "_our_variable", "_shared_count":
+        monkeypatch.setattr(threads, name, getattr(threads, name).__wrapped__)
 
 
 @pytest.mark.parametrize(("shape", "axis"), THREADED)
@@ -136,6 +135,7 @@ def test_a_call_after_fork():
     ],
 )
 def test_the_default_thread_count(ours, openmp, expected, monkeypatch):
+    monkeypatch.setattr(threads, "_torch", lambda: None)
     for name, value in ("TVMOPS_NUM_THREADS", ours), ("OMP_NUM_THREADS", openmp):
         monkeypatch.delenv(name, raising=False)
         if value is not None:

@@ -19,7 +19,7 @@ from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.tuning import Extent
-from tvmops.runtime.variant import Variant
+from tvmops.runtime.variant import Variant, plain_variant
 from tvmops.tune import logs, lookup
 
 P = ParamSpec("P")
@@ -97,6 +97,9 @@ class UserOperator(Declared[P]):
 
     def _version(self) -> Hashable | None:
         return snapshot(self._parts["body"], self._parts.get("gradient"))
+
+    def _fingerprint(self) -> Hashable:
+        return self._version() or self._identity(plain_variant(self._signature, "float32", {}, {}))
 
     def _source(self, variant: Variant, waits: bool) -> Source:
         return Traced.of(self._signature, self._program(variant, waits))

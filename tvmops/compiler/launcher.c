@@ -86,6 +86,7 @@ static void run_on_pool(Job* job, int threads, Parallel parallel) {
 
 static void run_step(Job* job, int64_t elements, int threads, Parallel parallel) {
   int64_t useful = least(job->tasks, elements / (parallel ? POOLED_GRAIN : STARTED_GRAIN));
+  int pool = threads;
   threads = least(threads, useful);
   if (threads <= 1) {
     job->run = job->tasks;
@@ -94,7 +95,8 @@ static void run_step(Job* job, int64_t elements, int threads, Parallel parallel)
   }
   job->run = (job->tasks - 1) / (threads * RUNS_PER_THREAD) + 1;
   if (parallel) {
-    run_on_pool(job, threads, parallel);
+    // A smaller team would end the pool's other threads, for the next call to start them again.
+    run_on_pool(job, pool, parallel);
     return;
   }
   pthread_t helpers[MAX_THREADS];

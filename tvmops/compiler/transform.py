@@ -8,7 +8,7 @@ from typing import Any
 
 from tvmops.compiler.declaration import Declared, UserOperator
 from tvmops.errors import CallError
-from tvmops.runtime.operator import Wrt
+from tvmops.runtime.differentiable import Wrt, tracer
 from tvmops.runtime.plan import Plan
 from tvmops.runtime.signature import Input, Signature
 
@@ -38,6 +38,8 @@ class Transform:
         return "<tvmops operator transform(fn, *arrays)>"
 
     def __call__(self, fn: Callable[..., Any], /, *arrays: Any) -> Any:
+        if graphs := _tracer(arrays):
+            return graphs.call((self, fn), arrays, {})
         return self._operator(fn, len(arrays))(*arrays)
 
     def value_and_grad(
@@ -50,6 +52,8 @@ class Transform:
         out: Any = None,
     ) -> tuple[Any, Any]:
         """Return the value and its gradient. `wrt` counts the arrays, or names fn's parameters."""
+        if graphs := _tracer(arrays):
+            return graphs.value_and_grad((self, fn), arrays, {}, wrt, upstream, out)
         operator = self._operator(fn, len(arrays))
         return operator.value_and_grad(*arrays, wrt=wrt, upstream=upstream, out=out)
 
@@ -57,6 +61,8 @@ class Transform:
         self, fn: Callable[..., Any], /, *arrays: Any, wrt: Wrt = 0
     ) -> tuple[Any, Callable[..., Any]]:
         """Return the value, and a function from an upstream gradient to the arrays' gradients."""
+        if graphs := _tracer(arrays):
+            return graphs.vjp((self, fn), arrays, {}, wrt)
         return self._operator(fn, len(arrays)).vjp(*arrays, wrt=wrt)
 
     def _operator(self, fn: Callable[..., Any], count: int) -> Declared[...]:
@@ -64,6 +70,10 @@ class Transform:
         operator: Declared[...] = UserOperator(signature, fn)
         operator._plans = plans
         return operator
+
+
+def _tracer(arrays: tuple[Any, ...]) -> Any:
+    return tracer(arrays[0], arrays, {}) if arrays else None
 
 
 @functools.lru_cache(256)

@@ -1,5 +1,8 @@
 """Finds where a call's arrays are, and checks `upstream` and `out` against them."""
 
+import functools
+import importlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +18,24 @@ from tvmops.runtime.signature import Input
 _DOUBLE = np.dtype(np.float64)
 
 
+def is_tensor(value: Any) -> bool:
+    """Tell whether this is PyTorch's, which it cannot be unless the caller has imported that."""
+    if type(value) is np.ndarray or "torch" not in sys.modules:
+        return False
+    return isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
+
+
 def place_of(operator: str, value: Any) -> Place:
-    return HOST if type(value) is np.ndarray else cuda_place(operator, value) or HOST
+    if type(value) is np.ndarray:
+        return HOST
+    if is_tensor(value):
+        return _tensor_places().place_of(operator, value)
+    return cuda_place(operator, value) or HOST
+
+
+@functools.cache
+def _tensor_places() -> Any:
+    return importlib.import_module("tvmops.runtime.pytorch.places")
 
 
 def accept(operator: str, name: str, value: Any, place: Place) -> Any:
@@ -24,7 +43,7 @@ def accept(operator: str, name: str, value: Any, place: Place) -> Any:
     if place is HOST and type(value) is np.ndarray:
         return value
     found = place_of(operator, value)
-    if found != place:
+    if found is not place and found != place:
         raise InvalidArgumentError(
             f"{operator}: {name} is {found}, but the first input is {place}. Move all the arrays "
             "to one device and one library."
@@ -39,13 +58,14 @@ def accept_untyped(operator: str, spec: Input, value: Any, place: Place, first: 
     is_number = type(value) is float or (type(value) is int and abs(value) < 2**63)
     if spec.kind == "float" and is_number:
         return place.full((), float(value), real)
-    array = accept(operator, spec.name, value, place)
-    if spec.kind == "float":
-        plain = array.dtype == _DOUBLE and isinstance(value, list | tuple)
-        return array.astype(real) if plain else array
+    array = HOST.accept(operator, spec.name, value)
+    if spec.kind == "float" and array.dtype == _DOUBLE and isinstance(value, list | tuple):
+        array = array.astype(real)
     # NumPy reads an empty list as floats. Only soft labels, with the first's shape, may be.
     soft = spec.kind == "labels" and array.shape == first.shape
-    return array if array.size or soft else array.astype(np.int64)
+    if spec.kind != "float" and not (array.size or soft):
+        array = array.astype(np.int64)
+    return accept(operator, spec.name, place.adopt(array), place)
 
 
 def accept_upstream(operator: str, upstream: Any, place: Place) -> tuple[Any, np.dtype | None]:
@@ -66,13 +86,19 @@ def upstream_array(
     """Return what a kernel reads for a result of this shape, and its `UPSTREAM_STEP`."""
     if type(upstream) is float:
         return place.repeated(upstream, dtype), 0
+    check_upstream(operator, upstream, place, shape)
+    if upstream.shape and (upstream := place.one_value(upstream)).shape:
+        return place.readable(upstream, dtype), 1
+    return place.repeated(upstream, dtype), 0
+
+
+def check_upstream(operator: str, upstream: Any, place: Place, shape: Shape) -> None:
     found, kind = place.layout(upstream)
     if kind.name not in FLOATS or found not in ((), shape):
         raise InvalidArgumentError(
             f"{operator}: upstream is {kind.name} with shape {found}, but must be floating-point "
             f"with the result's shape {shape}."
         )
-    return (place.readable(upstream, dtype), 1) if found else (place.repeated(upstream, dtype), 0)
 
 
 def check_out(

@@ -19,8 +19,10 @@ _pointer_at = ctypes.c_size_t.from_address
 
 # On the CPU an out-of-range index reads element 0 instead, so an empty array needs one.
 _SPARE = np.zeros(8)
+NOTHING = _SPARE.ctypes.data
 
 _HUGE_PAGE = 2 << 20
+HUGE_PAGES_FROM = 4 << 20  # As in NumPy.
 _FRESH_PAGES_FROM = 32 << 20  # Below this, malloc reuses memory that has been faulted in.
 
 
@@ -28,7 +30,7 @@ def address(array: Any) -> int:
     """Return where an array's elements start, or 0 for None."""
     if array is None:
         return 0
-    return _pointer_at(id(array if array.size else _SPARE) + _DATA_OFFSET).value
+    return _pointer_at(id(array) + _DATA_OFFSET).value if array.size else NOTHING
 
 
 def as_array(operator: str, name: str, array: Any) -> np.ndarray:
@@ -40,14 +42,16 @@ def as_array(operator: str, name: str, array: Any) -> np.ndarray:
             f"{operator}: {name} is a masked array, and its mask would be lost. "
             f"Pass {name}.filled(...) instead."
         )
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+    if (jax := sys.modules.get("jax")) and isinstance(array, jax.core.Tracer):
         raise UnsupportedError(
-            f"{operator}: {name} is a PyTorch tensor on the host, where NumPy is needed. "
-            f"Pass {name}.detach().numpy(), which makes no copy."
+            f"{operator}: {name} is a traced JAX array, which has no values to read. Make the "
+            "call outside jax.jit, jax.grad and jax.vmap."
         )
+    if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(array):
+        raise InvalidArgumentError(f"{operator}: {name} is a sparse array, but must be dense.")
     try:
         return np.asarray(array)
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InvalidArgumentError(
             f"{operator}: {name} cannot be read as an array of numbers: {str(error).rstrip('.')}."
         ) from None

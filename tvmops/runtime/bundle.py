@@ -13,6 +13,7 @@ from tvmops.runtime import advice, manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
 from tvmops.runtime.cuda.kernel import CudaKernel
 from tvmops.runtime.library import CpuKernel, Kernel, open_library
+from tvmops.runtime.linear.operator import linear_of
 from tvmops.runtime.manifest import Entry, Module, Samples
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
@@ -45,6 +46,8 @@ class Bundle:
             e.signature.name: BundledOperator(self, e) for e in self._manifest.operators
         }
         vars(self).update(self._operators)
+        if (loss := self._operators.get("softmax_with_cross_entropy")) and not loss._origin:
+            vars(self).setdefault("linear_cross_entropy", linear_of(loss))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -30,13 +30,19 @@ def explain(
         problem = _probability(spec.name, arrays[spec.name], plan.options["axis"], position)
     else:
         (classes,) = plan.sizes.axes[spec.axes[-1]]
-        allowed = f"from 0 to {classes - 1}, or " if classes else ""
-        problem = (
-            f"{_element(spec.name, arrays[spec.name], position)}, but {signature.inputs[0].name} "
-            f"has {classes} class{'' if classes == 1 else 'es'}, so a label must be "
-            f"{allowed}ignore_index ({plan.options['ignore_index']})"
-        )
+        ignored, scores = plan.options["ignore_index"], signature.inputs[0].name
+        problem = bad_label(spec.name, arrays[spec.name], position, scores, classes, ignored)
     return InvalidArgumentError(f"{signature.name}: {problem}.")
+
+
+def bad_label(
+    name: str, labels: Any, position: int, scores: str, classes: int, ignored: int
+) -> str:
+    allowed = f"from 0 to {classes - 1}, or " if classes else ""
+    return (
+        f"{_element(name, labels, position)}, but {scores} has {classes} "
+        f"class{'' if classes == 1 else 'es'}, so a label must be {allowed}ignore_index ({ignored})"
+    )
 
 
 def _element(name: str, array: Any, position: int) -> str:

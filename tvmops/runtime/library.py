@@ -41,10 +41,10 @@ class CpuKernel:
         pack = struct.Struct(f"{len(signature.call_slots)}Q").pack
         values = [scalars[slot] for slot in signature.slots[len(signature.call_slots) :]]
         rest = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
-        return lambda _, words: self.run(pack(*words) + rest)
+        return lambda place, words: self.run(pack(*words) + rest, place.thread_count())
 
-    def run(self, arguments: bytes) -> int:
-        status = self._run(self._entry, arguments, threads.get_num_threads(), threads.openmp())
+    def run(self, arguments: bytes, thread_count: int) -> int:
+        status = self._run(self._entry, arguments, thread_count, threads.openmp())
         if status == _NO_MEMORY:
             raise MemoryError("tvmops: there is not enough memory for a kernel's working space.")
         return status

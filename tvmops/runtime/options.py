@@ -13,8 +13,7 @@ from tvmops.runtime.signature import REDUCTIONS, Option, Signature
 _INT64 = range(-(2**63), 2**63)
 
 
-def check_options(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return every option's value as a plain Python one, with defaults filled in."""
+def check_names(signature: Signature, given: Mapping[str, Any]) -> None:
     known = {option.name: option for option in signature.options}
     for name in given.keys() - known.keys():
         raise CallError(
@@ -25,6 +24,12 @@ def check_options(signature: Signature, given: Mapping[str, Any]) -> dict[str, A
         raise CallError(
             f"{signature.name}: {name} is missing. The call is {signature.name}{signature.python}."
         )
+
+
+def check_options(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every option's value as a plain Python one, with defaults filled in."""
+    check_names(signature, given)
+    known = {option.name: option for option in signature.options}
     values = {
         name: checked(signature.name, option, given.get(name, option.default))
         for name, option in known.items()

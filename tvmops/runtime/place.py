@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.runtime.signature import UPSTREAM_REPEATS
+from tvmops.runtime.threads import get_num_threads
 
 Shape = tuple[int, ...]
+Layouts = tuple[tuple[Shape, np.dtype] | None, ...]  # Each input's shape and type, if it is given.
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,17 @@ class Place:
         """Return an argument that is in this place as an array, or raise."""
         return array
 
-    def check_untracked(self, operator: str, arrays: Any) -> None:
-        """Raise if the array library would expect to differentiate this call."""
+    def adopt(self, array: np.ndarray) -> Any:
+        """Return an array that was read from a list as one of this place's, if that is free."""
+        return array
+
+    def numpy(self, array: Any) -> np.ndarray:
+        """Return an array in the host's memory as NumPy sees it, with no copy."""
+        return array
+
+    def thread_count(self) -> int:
+        """Return the most threads that a CPU kernel may use on these arrays."""
+        return get_num_threads()
 
     def layout(self, array: Any) -> tuple[Shape, np.dtype]:
         return array.shape, array.dtype
@@ -79,8 +90,13 @@ class Place:
         """Return what stands for an upstream that is the same everywhere. It is only read."""
         return self.full((UPSTREAM_REPEATS,), value, dtype)
 
+    def one_value(self, array: Any) -> Any:
+        """Return a view of no axes if an array repeats one element, or else the array."""
+        return array
+
     def overlap(self, a: Any, b: Any) -> bool:
-        raise NotImplementedError
+        (a_low, a_high), (b_low, b_high) = self.geometry(a).bounds, self.geometry(b).bounds
+        return max(a_low, b_low) < min(a_high, b_high)
 
     def deliver(self, out: Any, written: Any) -> None:
         """Finish a result for the caller's array, which the kernel may have written itself."""

@@ -12,13 +12,11 @@ from tvmops.runtime.broadcasting import Broadcast, broadcast
 from tvmops.runtime.dtypes import INDEX, item_size, numpy_type
 from tvmops.runtime.library import Kernel, Run
 from tvmops.runtime.options import check_options, selected
-from tvmops.runtime.place import Shape
+from tvmops.runtime.place import Layouts, Shape
 from tvmops.runtime.shapes import Sizes, match_axes, match_classes, match_types, result_shape
 from tvmops.runtime.signature import INNER, REDUCTIONS, Input, Signature, size_slot
 from tvmops.runtime.tuning import Extent, extent_of
 from tvmops.runtime.variant import Variant
-
-Layout = tuple[Shape, np.dtype]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +51,7 @@ class Request:
 
 def request(
     signature: Signature,
-    layouts: tuple[Layout | None, ...],
+    layouts: Layouts,
     wrt: tuple[int, ...],
     given: Mapping[str, Any],
     upstream: np.dtype | None,
@@ -70,7 +68,7 @@ def request(
     else:
         sizes = Sizes(spread.sizes_for(spread.pattern)) if spread else match_axes(signature, shapes)
     for position in wrt:
-        _check_differentiable(signature, signature.inputs[position], types)
+        check_differentiable(signature, signature.inputs[position], types)
 
     dtype = types[signature.leader.name]
     narrow = item_size(dtype) == 2 and not signature.is_loss
@@ -92,17 +90,8 @@ def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
     types, options, spread = dict(asked.variant.types), asked.options, asked.spread
     variant, served = kernel.variant, dict(kernel.variant.types)
     sizes = Sizes(spread.sizes_for(variant.pattern)) if spread else asked.sizes
-    scalars = _scalars(signature, sizes, options)
-    reduced = signature.is_loss and options["reduction"] != "none"
-    if spread:
-        shape = spread.shape
-    elif signature.result == signature.leader.axes:  # The class axis stays where it is.
-        shape = asked.shapes[signature.leader.name]
-    else:
-        result = variant.outline.result if variant.outline else signature.result or ()
-        shape = () if reduced else result_shape(result, sizes.axes, scalars)
     return Plan(
-        kernel.prepare(signature, scalars),
+        kernel.prepare(signature, _scalars(signature, sizes, options)),
         variant,
         options,
         sizes,
@@ -112,14 +101,32 @@ def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
             for spec in signature.inputs
         ),
         asked.wrt,
-        shape,
-        numpy_type(variant.result_type(signature)),
+        *result_layout(signature, asked, variant),
         numpy_type(variant.upstream_type(signature)),
-        reduced,
+        _is_reduced(signature, options),
     )
 
 
-def _check_differentiable(signature: Signature, spec: Input, types: Mapping[str, str]) -> None:
+def result_layout(signature: Signature, asked: Request, served: Variant) -> tuple[Shape, np.dtype]:
+    """Return the result's shape and type, given the variant of the kernel that serves the call."""
+    if asked.spread:
+        shape = asked.spread.shape
+    elif signature.result == signature.leader.axes:  # The class axis stays where it is.
+        shape = asked.shapes[signature.leader.name]
+    elif _is_reduced(signature, asked.options):
+        shape = ()
+    else:
+        result = served.outline.result if served.outline else signature.result or ()
+        scalars = _scalars(signature, asked.sizes, asked.options)
+        shape = result_shape(result, asked.sizes.axes, scalars)
+    return shape, numpy_type(served.result_type(signature))
+
+
+def _is_reduced(signature: Signature, options: Mapping[str, Any]) -> bool:
+    return signature.is_loss and options["reduction"] != "none"
+
+
+def check_differentiable(signature: Signature, spec: Input, types: Mapping[str, str]) -> None:
     if spec.kind != "int" and not spec.differentiable:
         allowed = " and ".join(other.name for other in signature.inputs if other.differentiable)
         raise UnsupportedError(

@@ -122,7 +122,7 @@ def match_classes(
     for spec in others:
         found = shapes[spec.name]
         if spec.kind == "labels":
-            _check_labels(signature.name, spec, found, types[spec.name], shape, axis)
+            check_labels(signature.name, spec, found, types[spec.name], shape, axis)
         elif found != sizes.shape(spec.axes):
             raise InvalidArgumentError(
                 f"{signature.name}: {spec.name} has shape {found}, but {first.name} has "
@@ -131,7 +131,7 @@ def match_classes(
     return sizes
 
 
-def _check_labels(
+def check_labels(
     operator: str, spec: Input, found: Shape, dtype: str, shape: Shape, axis: int
 ) -> None:
     hard = (shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :]))

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import os
+import sys
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from tvmops.errors import InvalidArgumentError
 
@@ -27,10 +29,17 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """Return the most threads that a CPU kernel may use.
 
-    The default is TVMOPS_NUM_THREADS, else OMP_NUM_THREADS, else the cores that the process
-    may use.
+    The default is TVMOPS_NUM_THREADS, else PyTorch's count if that is imported, else
+    OMP_NUM_THREADS, else the cores that the process may use.
     """
-    return _count or _default_count()
+    if count := _count or _our_variable():
+        return count
+    return min(torch.get_num_threads(), MAX_THREADS) if (torch := _torch()) else _shared_count()
+
+
+def _torch() -> Any:
+    """Return PyTorch's compiled core, if the process has loaded it."""
+    return sys.modules.get("torch._C")
 
 
 def usable_cores() -> int:
@@ -41,7 +50,7 @@ def usable_cores() -> int:
 
 
 @functools.cache
-def _default_count() -> int:
+def _our_variable() -> int | None:
     if ours := os.environ.get("TVMOPS_NUM_THREADS", "").strip():
         if not (ours.isdecimal() and 1 <= int(ours) <= MAX_THREADS):
             raise InvalidArgumentError(
@@ -49,24 +58,33 @@ def _default_count() -> int:
                 f"{MAX_THREADS}."
             )
         return int(ours)
+    return None
+
+
+@functools.cache
+def _shared_count() -> int:
     # OpenMP allows a list, with one count for each level of nesting, and ignores a bad value.
     shared = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min((shared.isdecimal() and int(shared)) or usable_cores(), MAX_THREADS)
 
 
-@functools.cache
 def openmp() -> int | None:
-    """Return the address of GNU OpenMP's `GOMP_parallel`, whose pool PyTorch also uses.
+    """Return the address of `GOMP_parallel` in PyTorch's OpenMP, or else in the system's.
 
     With None, a kernel starts threads of its own for each call. A forked child always does,
     because the pool that it inherits has no threads and would wait for them forever.
     """
+    return (_torch() and _pool(_torch().__file__)) or _pool("libgomp.so.1")
+
+
+@functools.cache
+def _pool(library: str) -> int | None:
     if not hasattr(os, "sched_getaffinity") or _is_forked():
         return None
     cores = os.sched_getaffinity(0)
     try:
-        return ctypes.cast(ctypes.CDLL("libgomp.so.1").GOMP_parallel, ctypes.c_void_p).value
-    except OSError:
+        return ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value
+    except (OSError, AttributeError):
         return None
     finally:
         if os.sched_getaffinity(0) != cores:  # Under OMP_PROC_BIND, loading pins this thread.
@@ -84,4 +102,4 @@ def _is_forked() -> bool:
 
 
 _IMPORTED_IN = os.getpid()
-os.register_at_fork(after_in_child=openmp.cache_clear)
+os.register_at_fork(after_in_child=_pool.cache_clear)

@@ -12,8 +12,9 @@ from tvmops.runtime.arrays import address
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.cuda.kernel import CudaKernel
 from tvmops.runtime.cuda.places import DeviceArray
+from tvmops.runtime.differentiable import Arrays
 from tvmops.runtime.library import CpuKernel, Kernel, Run, open_library
-from tvmops.runtime.operator import Arrays, Operator
+from tvmops.runtime.operator import Operator
 from tvmops.runtime.place import Place, Shape
 from tvmops.runtime.plan import Plan
 from tvmops.runtime.signature import Signature

@@ -10,8 +10,7 @@ import pytest
 import tvmops
 from tvmops.check.emulator import Emulator
 from tvmops.compiler import bundles, nvcc, toolchain
-from tvmops.runtime import arguments
-from tvmops.runtime.cuda import driver, places
+from tvmops.runtime.cuda import driver
 from tvmops.runtime.variant import Variant
 
 
@@ -111,15 +110,14 @@ def mock(_mock_library, use_driver, tmp_path):
 def torch_on(monkeypatch):
     """Return a function that has host tensors pass for tensors on a GPU, with a current stream."""
     torch = pytest.importorskip("torch")
+    from tvmops.runtime.pytorch import places
 
     def pretend(gpu, stream):
-        def cuda_place(operator, array):
-            if isinstance(array, torch.Tensor):
-                return places.TorchPlace(gpu, torch, array.device)
-            return places.cuda_place(operator, array)
+        def place_of(operator, tensor):
+            return places.CudaTensors(gpu, tensor.device)
 
         current = SimpleNamespace(cuda_stream=stream)
-        monkeypatch.setattr(arguments, "cuda_place", cuda_place)
+        monkeypatch.setattr(places, "place_of", place_of)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
         return torch
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import tvmops
-from tvmops.errors import InvalidArgumentError, UnsupportedError
-from tvmops.runtime.cuda import driver, places
+from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.arguments import place_of
+from tvmops.runtime.cuda import driver
 
 torch = pytest.importorskip("torch")
 op = tvmops.softmax_with_cross_entropy
@@ -266,7 +267,7 @@ def test_devices_and_libraries_do_not_mix(tensors, cupy):
     for x, y, text in [
         (cupy.array(X), cupy.array(Y, 0), "CuPy array on GPU 0.*CuPy array on GPU 1"),
         (tensors.array(X), cupy.array(Y), "CuPy array on GPU 1.*PyTorch tensor"),
-        (tensors.array(X), tensors.array(Y).to("meta"), "tensor on meta.*tensor on cpu"),
+        (tensors.array(X), tensors.array(Y).to("meta"), "on meta.*on cpu"),
     ]:
         with pytest.raises(InvalidArgumentError, match=text):
             op(x, y)
@@ -278,17 +279,15 @@ def test_a_cuda_tensor_finds_its_own_device_and_stream(mock, monkeypatch):
 
     streams = {OnSecondGpu.device: SimpleNamespace(cuda_stream=STREAM)}
     monkeypatch.setattr(torch.cuda, "current_stream", streams.__getitem__)
-    place = places.cuda_place("op", torch.zeros(1).as_subclass(OnSecondGpu))
+    place = place_of("op", torch.zeros(1).as_subclass(OnSecondGpu))
     assert (place.gpu.name, place.stream()) == ("Mock GPU 1", STREAM)
-    assert places.cuda_place("op", torch.zeros(1)) is None
+    assert place_of("op", torch.zeros(1)).gpu is None
 
 
 def test_requires_grad(tensors):
     x, y = tensors.array(X).requires_grad_(), tensors.array(Y)
-    with pytest.raises(UnsupportedError, match="requires a gradient"):
-        op(x, y)
-    with torch.no_grad():
-        value = op(x, y)
+    (loss := op(x, y)).backward()
+    assert_mean(tensors, (value := loss.detach(), x.grad))
     upstream = torch.ones((), dtype=torch.float64, requires_grad=True)
     gradient = op.value_and_grad(x, y, upstream=upstream)[1]
     assert not gradient.requires_grad

@@ -13,7 +13,7 @@ import numpy as np
 from tvmops.check.gradients.inputs import Input, make_input, select
 from tvmops.check.gradients.settings import invalid
 from tvmops.errors import UnavailableError
-from tvmops.runtime.operator import Operator
+from tvmops.runtime.differentiable import Differentiable
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def make_subject(forward: Any, args: Any, kwargs: Any, backward: Any, wrt: Any) 
         return _of_functions(forward, backward, args, kwargs, wrt)
     if backward is not None:
         raise invalid(f"backward is of type {type(backward).__name__}, but must be a function")
-    if isinstance(forward, Operator):
+    if isinstance(forward, Differentiable):
         return _of_operator(forward, args, kwargs, wrt)
     if hasattr(forward, "_operator"):
         if len(args) < 2 or not callable(args[0]):
@@ -56,7 +56,7 @@ def make_subject(forward: Any, args: Any, kwargs: Any, backward: Any, wrt: Any) 
 
 
 def _of_operator(
-    operator: Operator,
+    operator: Differentiable,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     wrt: Any,

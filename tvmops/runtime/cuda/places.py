@@ -1,4 +1,4 @@
-"""Arrays in a GPU's memory: PyTorch's, CuPy's, and the plain ones that `tvmops check` uses.
+"""Arrays in a GPU's memory: CuPy's, and the plain ones that `tvmops check` uses.
 
 Nothing here waits for the device, but for the plain arrays' copies.
 """
@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.errors import InvalidArgumentError, UnavailableError, UnsupportedError
+from tvmops.errors import UnavailableError
 from tvmops.runtime.arrays import address, readable
 from tvmops.runtime.cuda import driver
 from tvmops.runtime.cuda.gpu import Gpu, GpuError
-from tvmops.runtime.dtypes import FLOATS, numpy_type
 from tvmops.runtime.place import Geometry, Place, Shape
 
 _BYTE = np.dtype(np.uint8)
@@ -34,13 +33,10 @@ def find_gpu(subject: str, ordinal: int = 0) -> Gpu:
 
 
 def cuda_place(operator: str, array: Any) -> "CudaPlace | None":
-    """Return where an array is, if that is a GPU."""
+    """Return where an array that is not PyTorch's is, if that is a GPU."""
     if isinstance(array, DeviceArray):
         return PlainPlace(array.gpu)
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and isinstance(array, torch.Tensor) and array.is_cuda:
-        return TorchPlace(find_gpu(operator, array.device.index), torch, array.device)
-    if cupy and isinstance(array, cupy.ndarray):
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         return CupyPlace(find_gpu(operator, array.device.id), cupy, array.device)
     return None
 
@@ -55,73 +51,6 @@ class CudaPlace(Place):
 
     def workspace(self, size: int) -> Any:
         return self.empty((size,), _BYTE)
-
-    def overlap(self, a: Any, b: Any) -> bool:
-        (a_low, a_high), (b_low, b_high) = self.geometry(a).bounds, self.geometry(b).bounds
-        return max(a_low, b_low) < min(a_high, b_high)
-
-
-@dataclass(frozen=True)
-class TorchPlace(CudaPlace):
-    torch: Any
-    device: Any
-
-    def __str__(self) -> str:
-        return f"a PyTorch tensor on {self.device}"
-
-    def accept(self, operator: str, name: str, array: Any) -> Any:
-        if array.layout != self.torch.strided or array.is_nested:
-            raise InvalidArgumentError(
-                f"{operator}: {name} is sparse or nested, but must be dense."
-            )
-        dtype = str(array.dtype).removeprefix("torch.")
-        if dtype not in FLOATS and dtype not in np.sctypeDict:
-            raise InvalidArgumentError(
-                f"{operator}: {name} is {dtype}, which tvmops does not read."
-            )
-        return array
-
-    def check_untracked(self, operator: str, arrays: Any) -> None:
-        if self.torch.is_grad_enabled() and any(a is not None and a.requires_grad for a in arrays):
-            raise UnsupportedError(
-                f"{operator}: an input requires a gradient, but autograd does not record this "
-                "call. Use value_and_grad, or detach the input."
-            )
-
-    def layout(self, array: Any) -> tuple[Shape, np.dtype]:
-        return tuple(array.shape), numpy_type(str(array.dtype).removeprefix("torch."))
-
-    def geometry(self, array: Any) -> Geometry:
-        strides = tuple(step * array.element_size() for step in array.stride())
-        return Geometry(array.data_ptr(), *self.layout(array), strides)
-
-    def address(self, array: Any) -> int:
-        return 0 if array is None else array.data_ptr()
-
-    def readable(self, array: Any, dtype: np.dtype) -> Any:
-        if not array.is_neg() and self.geometry(array).is_clean(dtype):
-            return array
-        clean = self.empty(array.shape, dtype).copy_(array.detach())
-        if array.dtype == self.torch.uint64:  # Large values must not wrap into ignore_index.
-            clean.masked_fill_(clean < 0, _LARGEST_INDEX)
-        return clean
-
-    def empty(self, shape: Shape, dtype: np.dtype) -> Any:
-        return self.torch.empty(shape, dtype=getattr(self.torch, dtype.name), device=self.device)
-
-    def full(self, shape: Shape, value: Any, dtype: np.dtype) -> Any:
-        if isinstance(value, float):  # PyTorch refuses a number that rounds to infinity.
-            value = float(dtype.type(value))
-        with self.torch.no_grad():
-            return self.empty(shape, dtype).fill_(value)
-
-    def deliver(self, out: Any, written: Any) -> None:
-        if written is not out:
-            out.detach().copy_(written)
-        self.torch.autograd.graph.increment_version(out)
-
-    def stream(self) -> int:
-        return self.torch.cuda.current_stream(self.device).cuda_stream
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""A call of each operator on tensors, beside the same mathematics in PyTorch."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from operators import EXAMPLES
+
+import tvmops
+from tvmops.compiler.sources import find
+from tvmops.compiler.toolchain import te
+
+rms_norm = find(EXAMPLES["rms_norm"])
+
+
+def randn(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+
+
+def labels_for(rows, classes=37):
+    return torch.where(torch.arange(rows) % 4 == 3, -100, torch.arange(rows) * 7 % classes)
+
+
+def gradients(function, *inputs):
+    """Return the value, and every floating-point input's gradient under a seeded upstream."""
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    value = function(*inputs)
+    upstream = (randn(*value.shape, seed=9) + 2).to(value.dtype)
+    return value.detach(), torch.autograd.grad(
+        value, [x for x in inputs if x.requires_grad], upstream
+    )
+
+
+def _one(rows):
+    return (randn(rows, 37),)
+
+
+def _two(rows):
+    return randn(rows, 37), randn(37, seed=1)
+
+
+# For each name: ours, PyTorch's, and the inputs for a number of rows.
+CALLS = {
+    "softmax_with_cross_entropy": (
+        tvmops.softmax_with_cross_entropy,
+        F.cross_entropy,
+        lambda rows: (randn(rows, 37), labels_for(rows)),
+    ),
+    "cross_entropy_from_probs": (
+        tvmops.cross_entropy_from_probs,
+        lambda probs, labels: F.nll_loss(probs.log(), labels),
+        lambda rows: (randn(rows, 37).softmax(-1), labels_for(rows)),
+    ),
+    "linear_cross_entropy": (
+        lambda hidden, matrix, bias, labels: tvmops.linear_cross_entropy(
+            hidden, matrix, labels, bias=bias
+        ),
+        lambda hidden, matrix, bias, labels: F.cross_entropy(
+            F.linear(hidden, matrix, bias), labels
+        ),
+        lambda rows: (randn(rows, 5), randn(37, 5, seed=1), randn(37, seed=2), labels_for(rows)),
+    ),
+    "softmax": (tvmops.softmax, lambda x: x.softmax(-1), _one),
+    "log_softmax": (tvmops.log_softmax, lambda x: x.log_softmax(-1), _one),
+    "label_smooth": (tvmops.label_smooth, lambda label, prior: 0.9 * label + 0.1 * prior, _two),
+    "clip": (functools.partial(tvmops.clip, low=-1, high=0.5), lambda x: x.clip(-1, 0.5), _one),
+    "scale": (functools.partial(tvmops.scale, factor=3.0, bias=1.0), lambda x: 3 * x + 1, _one),
+    "prelu": (tvmops.prelu, F.prelu, _two),
+    "transform": (
+        lambda x, y: tvmops.transform(lambda a, b: a * te.sigmoid(b), x, y),
+        lambda x, y: x * y.sigmoid(),
+        _two,
+    ),
+    "rms_norm": (rms_norm, lambda x, gain: F.rms_norm(x, (37,), gain, 1e-6), _two),
+}

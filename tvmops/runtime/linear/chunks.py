@@ -1,0 +1,136 @@
+"""One pass through the rows: for each chunk the logits, their loss, and the gradients' products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tvmops.runtime.differentiable import Arrays, Positions
+from tvmops.runtime.linear.batch import batch_of
+from tvmops.runtime.linear.products import Products
+from tvmops.runtime.linear.signature import BIAS, HIDDEN, LABELS, MATRIX, PRIOR, Call
+from tvmops.runtime.operator import Operator
+
+# Some hundreds of rows of a 50,000-word vocabulary: enough for the products to run at full speed.
+# Each chunk reads the whole matrix, so the default grows with a larger one.
+CHUNK_BYTES = 96 << 20
+CHUNK_BYTES_FOR_EACH_WEIGHT = 2
+# A matrix that must be converted, or added to through a temporary, goes by tiles of classes.
+TILE_SHARE = 1 / 16
+FEWEST_IN_A_TILE = 64
+# Lifts small probabilities into float16's range, and leaves room for a gradient of 64.
+FLOAT16_BOOST = 1024.0
+
+
+class Pass:
+    """Works out the loss, and the gradients for `wrt` in the compute type."""
+
+    def __init__(
+        self, loss: Operator[...], products: Products, call: Call, arrays: Arrays, wrt: Positions
+    ) -> None:
+        self._loss, self._products, self._call, self._arrays = loss, products, call, arrays
+        self._place, self._wrt = products.place, wrt
+        self._batch = batch_of(products, call, arrays)
+        self._bias, prior = (
+            None if arrays[i] is None else self._place.readable(arrays[i], call.real)
+            for i in (BIAS, PRIOR)
+        )
+        self._tables = self._batch.weight, prior
+        self._options = {k: v for k, v in call.options.items() if k != "chunk_bytes"}
+        self._options["reduction"] = "none"
+        self._chunk_rows, self._tile = self._sizes()
+
+    def run(self, upstream: Any) -> tuple[Any, list[Any]]:
+        """`upstream` is flat, with a number for each row, or None for ones."""
+        place, call, batch, xp = self._place, self._call, self._batch, self._products.library
+        count, kept = math.prod(call.rows), len(batch.rows)
+        shapes = {HIDDEN: (count, call.features), MATRIX: (call.classes, call.features)}
+        sums = {i: place.empty(shapes.get(i, (call.classes,)), call.real) for i in self._wrt}
+        for position, array in sums.items():
+            if position != MATRIX or not kept:  # The first chunk overwrites the matrix's.
+                array[...] = 0
+        losses = place.full((count,), 0.0, call.real)
+        boost = self._boost() if upstream is None else None
+        uniform = batch.scale if boost is None else boost
+        logits = place.empty((self._chunk_rows, call.classes), call.real)
+        for start in range(0, kept, self._chunk_rows):
+            rows = batch.rows[start : start + self._chunk_rows]
+            pull = uniform if upstream is None else upstream[rows]
+            losses[rows] = self._chunk(rows, logits[: len(rows)], pull, sums, start > 0)
+        if boost is not None:
+            for array in sums.values():
+                array *= batch.scale / boost
+        value = losses.reshape(call.rows)
+        if call.options["reduction"] != "none":
+            value = place.full((), xp.sum(losses, dtype=xp.float64) * batch.scale, call.real)
+        return value, [sums[i].reshape(self._arrays[i].shape) for i in self._wrt]
+
+    def _chunk(self, rows: Any, logits: Any, upstream: Any, sums: dict[int, Any], add: bool) -> Any:
+        """Add some rows' gradients to `sums`, and return their losses."""
+        products, place, call = self._products, self._place, self._call
+        hidden = products.cast(self._gather(self._arrays[HIDDEN], rows))
+        labels = self._batch.labels[rows] if call.hard else self._gather(self._arrays[LABELS], rows)
+        if call.hard and place.gpu:  # An ignored row may hold NaN, which no zero would cancel.
+            hidden.masked_fill_((labels == call.options["ignore_index"])[:, None], 0)
+        matrix = self._arrays[MATRIX]
+        tiles = self._tiles(whole=products.takes(matrix))
+        for tile in tiles:
+            products.multiply(logits[:, tile], hidden, products.cast(matrix[tile]).T, False)
+        if self._bias is not None:
+            logits += self._bias
+        inputs = (logits, labels, *self._tables)
+        if not sums:
+            return self._loss._evaluate(place, inputs, self._options)
+        losses, _ = self._loss._value_and_grad(place, inputs, self._options, (0,), upstream, logits)
+
+        if BIAS in sums:
+            sums[BIAS] += logits.sum(0)
+        d_logits = products.cast(logits)
+        if HIDDEN in sums:
+            d_hidden = place.empty((len(rows), call.features), call.real)
+            for number, tile in enumerate(tiles):
+                part = products.cast(matrix[tile])
+                products.multiply(d_hidden, d_logits[:, tile], part, number > 0)
+            sums[HIDDEN][rows] = d_hidden
+        if MATRIX in sums:
+            for tile in self._tiles(whole=products.adds_in_place or not add):
+                products.multiply(sums[MATRIX][tile], d_logits[:, tile].T, hidden, add)
+        return losses
+
+    def _gather(self, array: Any, rows: Any) -> Any:
+        """Copy some rows out of an array of any layout, which a reshape would copy whole."""
+        index = []
+        for size in reversed(self._call.rows):
+            index.append(rows % size)
+            rows = rows // size
+        return array[tuple(reversed(index))] if index else array[None][rows]
+
+    def _tiles(self, whole: bool) -> list[slice]:
+        starts = range(0, max(self._call.classes, 1), self._tile)
+        return [slice(None)] if whole else [slice(start, start + self._tile) for start in starts]
+
+    def _boost(self) -> Any:
+        """Return what stands for the reduction's scale while gradients pass through float16."""
+        if self._products.operand != np.float16:
+            return None
+        weight = self._batch.weight
+        if weight is None or not self._call.classes:
+            return FLOAT16_BOOST
+        return FLOAT16_BOOST / abs(weight).max().clamp(min=np.finfo(np.float16).tiny)
+
+    def _sizes(self) -> tuple[int, int]:
+        """Return the rows in a chunk and the classes in a tile."""
+        call, products, size = self._call, self._products, self._call.real.itemsize
+        weights = call.classes * call.features
+        budget = call.options["chunk_bytes"]
+        budget = budget or max(CHUNK_BYTES, CHUNK_BYTES_FOR_EACH_WEIGHT * weights)
+        tile = max(int(budget * TILE_SHARE) // max(call.features * size, 1), FEWEST_IN_A_TILE)
+        if not (products.adds_in_place and products.takes(self._arrays[MATRIX])):
+            budget -= 2 * min(tile, call.classes) * call.features * size
+        for_each_class = size + (products.operand.itemsize if products.operand != call.real else 0)
+        if not call.hard:
+            for_each_class += self._place.layout(self._arrays[LABELS])[1].itemsize
+        row = call.classes * for_each_class + 3 * call.features * size + 64
+        kept = max(len(self._batch.rows), 1)
+        chunks = -(-kept // max(budget // row, 1))
+        return -(-kept // chunks), tile

@@ -1,0 +1,154 @@
+"""Registers an operator with PyTorch's dispatcher, so that a graph can hold it."""
+
+import functools
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from tvmops.errors import InvalidArgumentError, UnsupportedError
+from tvmops.runtime.cuda.places import find_gpu
+from tvmops.runtime.differentiable import Differentiable, Options, Positions
+from tvmops.runtime.linear.operator import LinearCrossEntropy
+from tvmops.runtime.pytorch.final import final
+from tvmops.runtime.pytorch.places import check_dense, numpy_dtype, torch_dtype
+
+_TYPES = {"reduction": "str", "axis": "int"}
+_REGISTERED: dict[Hashable, "CustomOps"] = {}
+
+
+def custom_ops(operator: Differentiable[...]) -> "CustomOps":
+    """Return an operator's ops, which stay registered until the process ends."""
+    fingerprint = operator._fingerprint()
+    key = id(operator._signature), fingerprint  # Equal functions in `transform` share both.
+    if key not in _REGISTERED:
+        _REGISTERED[key] = CustomOps(operator, fingerprint)
+    _REGISTERED[key].operator = operator
+    return _REGISTERED[key]
+
+
+class CustomOps:
+    """The ops `torch.ops.tvmops.NAME`, `NAME_gradients` and perhaps `NAME_early`.
+
+    Each takes the operator's inputs and then all its options, by position. The second takes `wrt`
+    and `upstream` before them. The third takes `wrt`, and is for a loss whose forward pass works
+    out the gradients: it returns them after the value, for an upstream of 1.
+    """
+
+    def __init__(self, operator: Differentiable[...], fingerprint: Hashable) -> None:
+        self.operator, self._fingerprint = operator, fingerprint
+        signature = operator._signature
+        self.name = _free_name(signature.name)
+        self.early = isinstance(operator, LinearCrossEntropy)
+        types = ["Tensor" + "?" * spec.optional for spec in signature.inputs]
+        types += [_TYPES.get(o.kind, o.kind) + "?" * o.optional for o in signature.options]
+        arguments = ", ".join(f"{kind} argument{i}" for i, kind in enumerate(types))
+        self._count = len(signature.inputs)
+
+        value = self._define("", f"({arguments}) -> Tensor", self._value, self._fake_value)
+        value.register_autograd(self._value_backward, setup_context=self._save)
+        schema = f"(int[] wrt, Tensor upstream, {arguments}) -> Tensor[]"
+        self._gradients_op = self._define(
+            "_gradients", schema, self._gradients, self._fake_gradients
+        )
+        if self.early:
+            schema = f"(int[] wrt, {arguments}) -> Tensor[]"
+            early = self._define("_early", schema, self._early, self._fake_early)
+            early.register_autograd(self._early_backward, setup_context=self._save_early)
+
+    def _define(self, suffix: str, schema: str, real: Callable[..., Any], fake: Any) -> Any:
+        name = f"tvmops::{self.name}{suffix}"
+        op = torch.library.custom_op(name, real, mutates_args=(), schema=schema)
+        op.register_fake(fake)
+        return op
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+        names = [option.name for option in self.operator._signature.options]
+        return arguments[: self._count], dict(zip(names, arguments[self._count :], strict=True))
+
+    def _bound(self, arguments: Sequence[Any]) -> tuple[Any, Any, Options]:
+        operator, (arrays, options) = self.operator, self._split(arguments)
+        if operator._fingerprint() != self._fingerprint:
+            raise UnsupportedError(
+                f"{operator.__name__}: a value that the function reads has changed since PyTorch "
+                "traced the call. Pass that value as an argument, or call torch.compiler.reset()."
+            )
+        return *operator._bind((), dict(zip(operator._names, arrays, strict=True))), options
+
+    def _value(self, *arguments: Any) -> Any:
+        return self.operator._evaluate(*self._bound(arguments))
+
+    def _gradients(self, wrt: list[int], upstream: Any, *arguments: Any) -> list[Any]:
+        return list(self.operator._gradients(*self._bound(arguments), tuple(wrt), upstream))
+
+    def _early(self, wrt: list[int], *arguments: Any) -> list[Any]:
+        assert isinstance(self.operator, LinearCrossEntropy)
+        value, gradients = self.operator._early(*self._bound(arguments), tuple(wrt))
+        return [value, *gradients]
+
+    def _fake_value(self, *arguments: Any, wrt: Positions = ()) -> Any:
+        operator, (arrays, options) = self.operator, self._split(arguments)
+        first = arrays[0]
+        for name, array in zip(operator._names, arrays, strict=True):
+            if array is not None:
+                check_dense(operator.__name__, name, array)
+            if array is not None and array.device != first.device:
+                raise InvalidArgumentError(
+                    f"{operator.__name__}: {name} is on {array.device}, but the first input is on "
+                    f"{first.device}. Move all the tensors to one device."
+                )
+        layouts: Any = [a if a is None else (tuple(a.shape), numpy_dtype(a.dtype)) for a in arrays]
+        gpu = functools.partial(find_gpu, operator.__name__, first.device.index)
+        shape, dtype = operator._result_layout(
+            gpu if first.is_cuda else lambda: None, tuple(layouts), options, wrt
+        )
+        return first.new_empty(shape, dtype=torch_dtype(dtype))
+
+    def _fake_gradients(self, wrt: list[int], upstream: Any, *arguments: Any) -> list[Any]:
+        self._fake_value(*arguments, wrt=tuple(wrt))
+        return [arguments[position].new_empty(arguments[position].shape) for position in wrt]
+
+    def _fake_early(self, wrt: list[int], *arguments: Any) -> list[Any]:
+        value = self._fake_value(*arguments, wrt=tuple(wrt))
+        return [value, *(value.new_empty(arguments[position].shape) for position in wrt)]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_backward(*inputs[: self._count])
+        ctx.options = inputs[self._count :]
+
+    def _value_backward(self, context: Any, upstream: Any) -> tuple[Any, ...]:
+        needed = context.needs_input_grad
+        wrt = [position for position in range(self._count) if needed[position]]
+
+        def backward(arrays: Sequence[Any], upstream: Any) -> Any:
+            return self._gradients_op(wrt, upstream, *arrays, *context.options)
+
+        found = final(self.operator.__name__, backward, context.saved_tensors, upstream)
+        return _spread(wrt, found, len(needed))
+
+    def _save_early(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+        ctx.wrt, arguments = inputs[0], inputs[1:]
+        ctx.types, ctx.count = [arguments[position].dtype for position in ctx.wrt], len(arguments)
+        ctx.save_for_backward(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    def _early_backward(self, context: Any, upstreams: Sequence[Any]) -> tuple[Any, ...]:
+        def backward(gradients: Sequence[Any], upstream: Any) -> Any:
+            return [(g * upstream).to(t) for g, t in zip(gradients, context.types, strict=True)]
+
+        found = final(self.operator.__name__, backward, context.saved_tensors, upstreams[0])
+        return None, *_spread(context.wrt, found, context.count)
+
+
+def _spread(wrt: Sequence[int], gradients: Sequence[Any], count: int) -> tuple[Any, ...]:
+    return tuple(map(dict(zip(wrt, gradients, strict=True)).get, range(count)))
+
+
+def _free_name(wanted: str) -> str:
+    name = stem = re.sub(r"\W", "_", wanted, flags=re.ASCII).strip("_") or "operator"
+    number = 1
+    while any(hasattr(torch.ops.tvmops, name + end) for end in ("", "_gradients", "_early")):
+        number += 1
+        name = f"{stem}_{number}"
+    return name

@@ -1,0 +1,140 @@
+"""Puts a call into the graph that `torch.compile`, or another of PyTorch's tracers, is recording.
+
+Dynamo traces all of this file but `_describe`, which it runs once and takes for a constant. So the
+rest works on plain data, and never looks inside an operator.
+"""
+
+from collections.abc import Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from tvmops.errors import UnsupportedError
+from tvmops.runtime.options import check_names
+from tvmops.runtime.pytorch.custom_ops import custom_ops
+from tvmops.runtime.pytorch.places import is_wrapper
+
+Args = tuple[Any, ...]
+# An operator, or `transform` with its function.
+Subject = Any
+
+
+def is_traced(args: Args, kwargs: dict[str, Any]) -> bool:
+    """Tell whether something watches the dispatcher, which a direct call of a kernel would skip."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor) and (value.is_meta or is_wrapper(value)):
+            return True
+    return False
+
+
+def call(subject: Subject, args: Args, kwargs: dict[str, Any]) -> Any:
+    name, _, narrowed, early, arrays, options = _arguments(subject, args, kwargs, 0)
+    arrays = autocast(arrays, narrowed)
+    wrt = [i for i, array in enumerate(arrays) if array is not None and array.requires_grad]
+    if early and wrt and torch.is_grad_enabled() and kwargs.get("reduction") != "none":
+        return getattr(torch.ops.tvmops, f"{name}_early")(wrt, *arrays, *options)[0]
+    return getattr(torch.ops.tvmops, name)(*arrays, *options)
+
+
+def vjp(subject: Subject, args: Args, kwargs: dict[str, Any], wrt: Any) -> tuple[Any, Any]:
+    name, positions, _, _, arrays, options = _arguments(subject, args, kwargs, wrt)
+    arrays = [None if array is None else array.detach() for array in arrays]
+    value = getattr(torch.ops.tvmops, name)(*arrays, *options)
+
+    def pullback(upstream: Any = None) -> Any:
+        if not isinstance(upstream, torch.Tensor):
+            upstream = _tensor(1.0 if upstream is None else upstream, "float", value)
+        gradients_op = getattr(torch.ops.tvmops, f"{name}_gradients")
+        gradients = gradients_op(list(positions), upstream.detach(), *arrays, *options)
+        return tuple(gradients) if isinstance(wrt, (tuple, list)) else gradients[0]
+
+    return value, pullback
+
+
+def value_and_grad(
+    subject: Subject, args: Args, kwargs: dict[str, Any], wrt: Any, upstream: Any, out: Any
+) -> tuple[Any, Any]:
+    if out is not None:
+        raise UnsupportedError(
+            "value_and_grad: out is given, but a traced graph plans its own memory. Leave it out."
+        )
+    value, pullback = vjp(subject, args, kwargs, wrt)
+    return value, pullback(upstream)
+
+
+def autocast(arrays: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
+    """Narrow a product's inputs as autocast would. On the CPU they would only be widened again."""
+    if not (positions and arrays[0].is_cuda and torch.is_autocast_enabled("cuda")):
+        return arrays
+    narrow, types = torch.get_autocast_dtype("cuda"), (torch.float32, torch.float16, torch.bfloat16)
+    return [
+        a.to(narrow) if i in positions and a.dtype in types else a for i, a in enumerate(arrays)
+    ]
+
+
+def _arguments(subject: Subject, args: Args, kwargs: dict[str, Any], wrt: Any) -> tuple[Any, ...]:
+    # Dynamo would take two closures of one code for the same, unless it sees their identity used.
+    identity = id(subject[1]) if isinstance(subject, tuple) else 0
+    owner, fn = subject if isinstance(subject, tuple) else (subject, None)
+    *facts, inputs, defaults = _describe(owner, fn, identity, len(args), tuple(kwargs), wrt)
+    given = (*args, *kwargs.values())
+    first = given[inputs[0][0]]
+    arrays = [None if at is None else _tensor(given[at], kind, first) for at, kind in inputs]
+    return *facts, arrays, [kwargs.get(name, default) for name, default in defaults]
+
+
+def _tensor(value: Any, kind: str, first: Any) -> Any:
+    if not isinstance(value, (int, float, list, tuple)):
+        return value
+    real = torch.promote_types(first.dtype, torch.float32)
+    if kind == "float" and not isinstance(value, (list, tuple)):
+        return first.new_ones((), dtype=real) * value  # This keeps a changing number symbolic.
+    return torch.tensor(value, dtype=real if kind == "float" else None, device=first.device)
+
+
+def _describe(
+    owner: Any, fn: Any, identity: int, count: int, keywords: tuple[str, ...], wrt: Any
+) -> tuple[Any, ...]:
+    """Register the operator's ops, and say where in the call each of their arguments is."""
+    if fn is not None and id(fn) != identity:  # It was made inside the compiled code.
+        _check_guarded(fn, True)
+    operator = owner if fn is None else owner._operator(fn, count)
+    signature, ops = operator._signature, custom_ops(operator)
+    places = {name: count + i for i, name in enumerate(keywords)}
+    inputs = operator._inputs(tuple(range(count)), places)
+    check_names(signature, places)
+    return (
+        ops.name,
+        operator._positions(wrt),
+        operator._autocast(),
+        ops.early,
+        tuple((at, spec.kind) for at, spec in zip(inputs, signature.inputs, strict=True)),
+        tuple((option.name, option.default) for option in signature.options),
+    )
+
+
+# As torch.compiler.assume_constant_result does, which would spend seconds importing Dynamo.
+_describe._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _check_guarded(fn: FunctionType, outermost: bool) -> None:
+    """Refuse a captured value whose replacement Dynamo would not notice."""
+    for value in (*(cell.cell_contents for cell in fn.__closure__ or ()), *(fn.__defaults__ or ())):
+        if isinstance(value, FunctionType):
+            _check_guarded(value, False)
+        elif not (isinstance(value, ModuleType) or (outermost and _is_plain(value))):
+            raise UnsupportedError(
+                f"transform: the function is made inside compiled code and captures {value!r:.60}, "
+                "which PyTorch cannot watch. Make it outside, or pass the value as one more array."
+            )
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str)

@@ -1,0 +1,174 @@
+"""Drop-in replacements for PyTorch's cross-entropy, and the same loss fused with a linear layer."""
+
+from typing import Any
+
+from tvmops import linear_cross_entropy, softmax_with_cross_entropy
+from tvmops.errors import InvalidArgumentError, MissingPackageError
+from tvmops.ops import BUILT_IN
+from tvmops.runtime.options import check_options
+
+try:
+    import torch
+except ModuleNotFoundError:
+    raise MissingPackageError(
+        "tvmops.torch: it needs PyTorch 2.8 or later, but none is installed."
+    ) from None
+
+from tvmops.runtime.pytorch.custom_ops import custom_ops
+
+__all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "cross_entropy"]
+
+
+def cross_entropy(
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    prior: torch.Tensor | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """`torch.nn.functional.cross_entropy`, with three options of `softmax_with_cross_entropy`.
+
+    The classes are on axis 1, or on the only one. `prior` is what `label_smoothing` mixes in,
+    `z_loss` adds that multiple of the squared log-sum-exp, and `softcap` bounds the logits by tanh.
+    """
+    for name, tensor in ("input", input), ("target", target):
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidArgumentError(
+                f"cross_entropy: {name} is of type {type(tensor).__name__}, but must be a tensor."
+            )
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    logits, labels, axis = input, target, 1 if input.ndim > 1 else 0
+    soft = target.is_floating_point()
+    if _has_classes_last(input) and (not soft or target.shape == input.shape):
+        logits, axis = input.movedim(1, -1), -1
+        labels = target.movedim(1, -1) if target.ndim == input.ndim else target
+    loss = softmax_with_cross_entropy(
+        logits,
+        labels,
+        weight=weight,
+        prior=prior,
+        label_smoothing=label_smoothing,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        axis=axis,
+        z_loss=z_loss,
+        softcap=softcap,
+    )
+    dtype = input.dtype
+    if soft:
+        dtype = torch.promote_types(dtype, target.dtype)
+        if isinstance(weight, torch.Tensor):
+            dtype = torch.promote_types(dtype, weight.dtype)
+    if dtype != loss.dtype and torch.is_autocast_enabled(input.device.type):
+        dtype = torch.promote_types(dtype, torch.float32)
+    return loss if dtype == loss.dtype else loss.to(dtype)
+
+
+def _has_classes_last(input: torch.Tensor) -> bool:
+    """Tell whether the classes lie side by side, as in a channels-last or transposed tensor."""
+    dense = input.ndim > 2 and input.layout == torch.strided and not input.is_nested
+    return dense and input.stride(1) == 1
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss`, with the further options of `cross_entropy`.
+
+    `prior` moves with the module but is not in its `state_dict`, which is therefore PyTorch's.
+    """
+
+    def __init__(
+        self,
+        weight: torch.Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        prior: torch.Tensor | None = None,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+    ) -> None:
+        _check_tables("CrossEntropyLoss", weight, prior)
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.register_buffer("prior", prior, persistent=False)
+        self.z_loss, self.softcap = z_loss, softcap
+
+    def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            prior=self.prior,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+        )
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """`tvmops.linear_cross_entropy` with its options fixed. It owns neither matrix nor bias."""
+
+    def __init__(
+        self,
+        *,
+        weight: torch.Tensor | None = None,
+        prior: torch.Tensor | None = None,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        chunk_bytes: int | None = None,
+    ) -> None:
+        _check_tables("LinearCrossEntropyLoss", weight, prior)
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("prior", prior, persistent=False)
+        self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
+        self.reduction, self.z_loss, self.softcap = reduction, z_loss, softcap
+        self.chunk_bytes = chunk_bytes
+        check_options(linear_cross_entropy._signature, self._options())
+
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        matrix: torch.Tensor,
+        labels: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        tables = {"bias": bias, "weight": self.weight, "prior": self.prior}
+        return linear_cross_entropy(hidden, matrix, labels, **tables, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "label_smoothing": self.label_smoothing,
+            "ignore_index": self.ignore_index,
+            "reduction": self.reduction,
+            "z_loss": self.z_loss,
+            "softcap": self.softcap,
+            "chunk_bytes": self.chunk_bytes,
+        }
+
+
+def _check_tables(module: str, weight: Any, prior: Any) -> None:
+    for name, table in ("weight", weight), ("prior", prior):
+        if table is not None and not isinstance(table, torch.Tensor):
+            raise InvalidArgumentError(
+                f"{module}: {name} is of type {type(table).__name__}, but must be a tensor or None."
+            )
+
+
+# With these registered, a process can load an exported program that holds the built-in operators.
+for _operator in (*BUILT_IN.values(), linear_cross_entropy):
+    custom_ops(_operator)
