@@ -1,6 +1,8 @@
 """Compiling on first use, and the modules kept on disk."""
 
+import shlex
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from losses import FULL_HARD
@@ -8,12 +10,20 @@ from processes import NO_TVM, PACKAGE, SMALL_CALL, run_python
 
 import tvmops
 from tvmops import softmax_with_cross_entropy as loss
-from tvmops.compiler import cache
+from tvmops.compiler import cache, cache_folder
+from tvmops.compiler.toolchain import c_compiler
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.variant import Variant
 
 PLAIN = Variant((("logits", "float32"), ("labels", "int64")))
 find_kernel = cache.kernel.__wrapped__  # As a new process would, with nothing held in memory.
+
+
+SCALE_CALL = "import numpy as np, tvmops; print(*tvmops.scale(np.arange(3.0), factor=2))"
+
+
+def modules():
+    return list(cache_folder.modules())
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +39,7 @@ def folder(filled, tmp_path, monkeypatch):
     """A copy of that cache, in use by this process and those that it starts."""
     folder = shutil.copytree(filled, tmp_path / "cache")
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(folder))
-    assert len(cache.modules()) == 1
+    assert len(modules()) == 1
     return folder
 
 
@@ -52,10 +62,10 @@ def test_new_sizes_and_scalars_compile_nothing(monkeypatch):
 
 
 def test_a_later_process_needs_neither_tvm_nor_a_compiler(folder):
-    (module,) = cache.modules()
-    written = module.stat().st_mtime_ns
+    (module,) = modules()
+    written = module.stat().st_ino
     run_python(SMALL_CALL, "import sys; assert 'tvm' not in sys.modules", CC=folder / "no-cc")
-    assert cache.modules() == [module] and module.stat().st_mtime_ns == written
+    assert modules() == [module] and module.stat().st_ino == written
 
 
 def test_an_unchanged_copy_of_the_package_shares_the_cache(folder, package):
@@ -69,7 +79,7 @@ def test_a_changed_declaration_gets_a_new_kernel(folder, package):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, old.replace(" loss,", " lambda r: 2 * loss(r),")))
     run_python(SMALL_CALL.replace("np.log(4)", "2 * np.log(4)"), package=package)
-    assert len(cache.modules()) == 2
+    assert len(modules()) == 2
 
 
 @pytest.mark.parametrize(
@@ -90,11 +100,11 @@ def test_changed_source_never_gets_the_old_kernel(folder, package, file, line):
 
 def test_another_processor_gets_a_new_kernel(folder, monkeypatch):
     find_kernel(loss, PLAIN)
-    assert len(cache.modules()) == 1
+    assert len(modules()) == 1
     other = "x86-64-v3" if runnable_levels()[0] == "x86-64-v2" else "x86-64-v2"
     monkeypatch.setattr(cache, "runnable_levels", lambda: (other,))
     find_kernel(loss, PLAIN)
-    assert len({module.read_bytes() for module in cache.modules()}) == 2
+    assert len({module.read_bytes() for module in modules()}) == 2
 
 
 @pytest.mark.parametrize(
@@ -103,11 +113,28 @@ def test_another_processor_gets_a_new_kernel(folder, monkeypatch):
     ids=["truncated", "empty", "altered"],
 )
 def test_a_damaged_module_is_rebuilt(folder, damage):
-    (module,) = cache.modules()
+    (module,) = modules()
     module.write_bytes(damage(module.read_bytes()))
     find_kernel(loss, PLAIN)
-    assert cache.modules() == [module]
+    assert modules() == [module]
     run_python(NO_TVM, SMALL_CALL)
+
+
+def test_eight_processes_compile_once_after_one_was_killed_while_compiling(tmp_path):
+    folder, count = tmp_path / "cache", tmp_path / "count"
+    killing = "sh -c 'kill -KILL $PPID'"
+    with pytest.raises(AssertionError, match="status -9"):
+        run_python(SCALE_CALL, TVMOPS_CACHE_DIR=folder, TMPDIR=tmp_path, CC=killing)
+    assert [path.suffix for path in folder.iterdir()] == [".lock"]
+
+    counting = f"""sh -c 'echo >> {count}; exec {shlex.join(c_compiler())} "$@"' cc"""
+    variables = {"TVMOPS_CACHE_DIR": folder, "CC": counting, "PYTHONWARNINGS": "error"}
+    patient = "from tvmops.compiler import cache; cache.LOCK_SECONDS = 250"
+    with ThreadPoolExecutor(8) as pool:
+        printed = list(pool.map(lambda _: run_python(patient, SCALE_CALL, **variables), range(8)))
+    assert printed == ["0.0 2.0 4.0"] * 8
+    assert count.read_text() == "\n"
+    assert [path.suffix for path in folder.iterdir()] == [".so"]
 
 
 def test_an_unwritable_cache_warns_and_the_call_works(tmp_path):
@@ -130,4 +157,4 @@ def test_a_missing_or_broken_c_compiler_says_what_to_install(variables, tmp_path
     words = r"^softmax_with_cross_entropy: .*C compiler.*Install gcc or clang.*\.$"
     with pytest.raises(tvmops.UnavailableError, match=words):
         find_kernel(loss, PLAIN)
-    assert cache.modules() == []
+    assert modules() == []

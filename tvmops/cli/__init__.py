@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from tvmops.cli import bench, build, check, info, listing, serve, show, tracker, tune
+from tvmops.cli import bench, build, cache, check, info, listing, serve, show, tracker, tune
 from tvmops.errors import Error, InvalidArgumentError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(tracker.tracker)
 app.command()(serve.serve)
 app.command()(show.show)
 app.command()(info.info)
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import typer
 
 from tvmops.cli import selection
 from tvmops.cli.output import print_json, print_table
-from tvmops.compiler import cache, nvcc, toolchain
+from tvmops.compiler import cache_folder, nvcc, toolchain
 from tvmops.errors import UnavailableError
 from tvmops.runtime import threads
 from tvmops.runtime.cuda import driver
@@ -53,8 +53,8 @@ def info(
     except GpuError as error:
         gpus = []
         missing.insert(0, f"There is no GPU to use: {error}.")
-    modules, compiler = cache.modules(), toolchain.c_compiler()
-    size = sum(path.stat().st_size for path in modules)
+    modules, compiler = cache_folder.modules(), toolchain.c_compiler()
+    size = sum(modules.values())
     report: dict[str, Any] = {
         "versions": versions | found,
         "processor": {
@@ -67,7 +67,7 @@ def info(
         "nvcc": nvcc.find(),
         "c_compiler": compiler and shlex.join(compiler),
         "cache": {
-            "folder": str(cache.folder()),
+            "folder": str(cache_folder.location()),
             "modules": len(modules),
             "bytes": size,
         },
@@ -87,7 +87,7 @@ def info(
         "GPUs": ", ".join(gpus) or "none",
         "nvcc": report["nvcc"] or "not found",
         "C compiler": report["c_compiler"] or "not found",
-        "cache": f"{cache.folder()}: {len(modules)} modules, {size / 1e6:.1f} MB",
+        "cache": f"{cache_folder.location()}: {len(modules)} modules, {size / 1e6:.1f} MB",
         "missing": f"\n{'':16}".join(missing) or "nothing",
     }
     for name, text in lines.items():

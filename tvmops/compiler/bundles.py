@@ -1,22 +1,20 @@
-"""Builds a bundle: chooses its variants, compiles them for each target, and writes the folder."""
+"""Builds a bundle: chooses its variants, and compiles them for each target."""
 
+import functools
 import hashlib
 import itertools
-import re
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tvmops.compiler import nvcc
-from tvmops.compiler.cache import write_atomically
+from tvmops.compiler import bundle_folder, nvcc
 from tvmops.compiler.compilers import compile_all
 from tvmops.compiler.declaration import Declared, UserOperator
 from tvmops.compiler.jobs import Job, Traced, link
+from tvmops.compiler.toolchain import work_folder
 from tvmops.compiler.variants import variants
 from tvmops.errors import Error, InvalidArgumentError, NoGradientError
-from tvmops.runtime import manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
 from tvmops.runtime.manifest import Entry, Manifest, Module, Samples
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
@@ -25,8 +23,6 @@ from tvmops.tune import logs, lookup
 from tvmops.version import VERSION
 
 DEFAULT_TYPES = ("float32", "bfloat16")
-_MODULE_NAME = re.compile(r"kernels-[\w-]+-[0-9a-f]{16}\.(so|zip)")
-_SAMPLES_NAME = re.compile(r"samples-[0-9a-f]{16}\.npz")
 
 
 def levels_of(target: str) -> tuple[str, ...]:
@@ -82,17 +78,22 @@ def tuned(
     """Return a kernel for each tuning record that calls of the planned ones would use."""
     jobs = []
     for operator, level in itertools.product(operators, dict.fromkeys(j.level for j in planned)):
-        name, signature = operator.__name__, operator._signature
-        held = [job.variant for job in planned if job.name == name]
+        held = [job.variant for job in planned if job.name == operator.__name__]
+        identity = functools.partial(_identity_if_served, operator, held)
         is_cuda = level.startswith(PORTABLE)
         # Any CUDA module may be the one that a chip loads, so each gets every chip's records.
         for target in logs.chips(folders) if is_cuda else [level]:
-            for record in lookup.in_use(name, operator._identity, target, folders):
+            for record in lookup.in_use(operator.__name__, identity, target, folders):
                 variant = record.subject.variant
-                if any(other.serves(variant, signature) for other in held):
-                    source = operator._source(variant, waits=not is_cuda)
-                    jobs.append(Job(source, replace(variant, tuning=record.tuning), level))
+                source = operator._source(variant, waits=not is_cuda)
+                jobs.append(Job(source, replace(variant, tuning=record.tuning), level))
     return jobs
+
+
+def _identity_if_served(operator: Declared[...], held: Sequence[Variant], variant: Variant) -> str:
+    """A log may hold any variant, and one that the operator does not have cannot be traced."""
+    served = any(other.serves(variant, operator._signature) for other in held)
+    return operator._identity(variant) if served else ""
 
 
 def _check_included(
@@ -149,69 +150,32 @@ def build(
     `origins` and `samples` are those of users' operators, by name.
     """
     origins, samples = origins or {}, samples or {}
-    try:
-        _check_destination(folder)
-        with tempfile.TemporaryDirectory(prefix="tvmops-") as name:
-            compile_all(jobs, Path(name), done)
-            folder.mkdir(parents=True, exist_ok=True)
-            levels = dict.fromkeys(job.level for job in jobs)
-            modules = tuple(_link(jobs, level, Path(name), folder) for level in levels)
-        entries = tuple(
-            _entry(
-                [j for j in jobs if j.name == name], origins.get(name), samples.get(name), folder
-            )
-            for name in dict.fromkeys(job.name for job in jobs)
-        )
-        toolkit = f" with CUDA {nvcc.release()}" if any(job.is_cuda for job in jobs) else ""
-        result = Manifest(f"tvmops {VERSION}{toolkit}", modules, entries)
-        write_atomically(folder / manifest.FILE_NAME, result.to_json().encode())
-        listed = {m.file for m in modules} | {e.samples.file for e in entries if e.samples}
-        for path in folder.iterdir():
-            ours = _MODULE_NAME.fullmatch(path.name) or _SAMPLES_NAME.fullmatch(path.name)
-            if ours and path.name not in listed:
-                path.unlink()
-    except OSError as error:
-        raise InvalidArgumentError(
-            f"{folder}: the bundle cannot be written ({error.strerror})."
-        ) from None
+    bundle_folder.check_destination(folder)  # Before the long compile.
+    files: dict[str, bytes] = {}
+
+    def add(stem: str, suffix: str, data: bytes) -> tuple[str, str]:
+        files[name := bundle_folder.name_for(stem, suffix, data)] = data
+        return name, hashlib.sha256(data).hexdigest()
+
+    modules, entries = [], []
+    with work_folder(str(folder)) as work:
+        compile_all(jobs, work, done)
+        for level in dict.fromkeys(job.level for job in jobs):
+            own = [job for job in jobs if job.level == level]
+            link(str(folder), own, work, linked := work / "module")
+            stem, suffix = f"kernels-{level.replace(':', '-')}", "zip" if own[0].is_cuda else "so"
+            modules.append(Module(level, *add(stem, suffix, linked.read_bytes())))
+    for name in dict.fromkeys(job.name for job in jobs):
+        listed = Samples(*add("samples", "npz", samples[name])) if name in samples else None
+        entries.append(_entry([job for job in jobs if job.name == name], origins.get(name), listed))
+    toolkit = f" with CUDA {nvcc.release()}" if any(job.is_cuda for job in jobs) else ""
+    result = Manifest(f"tvmops {VERSION}{toolkit}", tuple(modules), tuple(entries))
+    bundle_folder.publish(folder, result, files)
     return result
 
 
-def _entry(jobs: Sequence[Job], origin: str | None, samples: bytes | None, folder: Path) -> Entry:
-    source, listed = jobs[0].operator, None
+def _entry(jobs: Sequence[Job], origin: str | None, samples: Samples | None) -> Entry:
+    source = jobs[0].operator
     if isinstance(source, Traced):  # Without an origin, it would pass for a built-in of its name.
         origin = origin or f"FILE.py:{jobs[0].name}"
-    if samples is not None:
-        digest = hashlib.sha256(samples).hexdigest()
-        listed = Samples(f"samples-{digest[:16]}.npz", digest)
-        write_atomically(folder / listed.file, samples)
-    return Entry(source._signature, {job.symbol: job.served for job in jobs}, origin, listed)
-
-
-def _check_destination(folder: Path) -> None:
-    """Fail before the long compile, and never replace another program's manifest."""
-    with tempfile.TemporaryFile(
-        dir=next(p for p in (folder, *folder.absolute().parents) if p.exists())
-    ):
-        pass
-    path = folder / manifest.FILE_NAME
-    has_modules = any(_MODULE_NAME.fullmatch(p.name) for p in folder.glob("kernels-*"))
-    if path.exists() and not has_modules and b'"built_by": "tvmops' not in path.read_bytes():
-        raise InvalidArgumentError(
-            f"{path}: this is not a bundle's manifest, and building would replace it. "
-            "Choose another folder."
-        )
-
-
-def _link(jobs: Sequence[Job], level: str, work: Path, folder: Path) -> Module:
-    jobs = [job for job in jobs if job.level == level]
-    library = work / ("module.zip" if jobs[0].is_cuda else "module.so")
-    link(str(folder), jobs, work, library)
-    data = library.read_bytes()
-    digest = hashlib.sha256(data).hexdigest()
-    # The system loads a path only once in a process, so new code needs a new name.
-    module = Module(
-        level, f"kernels-{level.replace(':', '-')}-{digest[:16]}{library.suffix}", digest
-    )
-    write_atomically(folder / module.file, data)
-    return module
+    return Entry(source._signature, {job.symbol: job.served for job in jobs}, origin, samples)

@@ -1,17 +1,20 @@
 """Compiles a variant on first use, and keeps its module on disk for later processes."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from tvmops.compiler import cache_folder
+from tvmops.compiler.atomic import write_atomically
 from tvmops.compiler.compilers import compile_all
 from tvmops.compiler.jobs import Job, Source, Traced, link
+from tvmops.compiler.toolchain import work_folder
 from tvmops.errors import UnavailableError
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run
 from tvmops.runtime.cuda.kernel import CudaKernel
@@ -20,23 +23,9 @@ from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.variant import Variant
 
 T = TypeVar("T")
+LOCK_SECONDS = 60  # After this, a process compiles what another is still compiling.
 _DIGEST_BYTES = 32
 _PACKAGE = Path(__file__).parents[1]
-
-
-def folder() -> Path:
-    """Return where compiled modules are kept."""
-    if named := os.environ.get("TVMOPS_CACHE_DIR"):
-        return Path(named).expanduser()
-    import platformdirs
-
-    return platformdirs.user_cache_path("tvmops")
-
-
-def modules() -> list[Path]:
-    """Return the cached modules."""
-    found = folder().glob(f"*-{'[0-9a-f]' * 32}.*")
-    return sorted(path for path in found if path.suffix in (".so", ".zip"))
 
 
 @functools.cache
@@ -61,27 +50,52 @@ def cuda_kernel(operator: Source, variant: Variant, gpu: Gpu) -> CudaKernel:
 
 def module(subject: str, key: str, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
     """Read the module that is kept under `key`. If none is whole, have `build` write it first."""
-    path = folder() / f"{subject}-{key}"
-    if _is_whole(path):
-        return read(path)
-    with _locked(path), tempfile.TemporaryDirectory(prefix="tvmops-") as work:
-        if _is_whole(path):
-            return read(path)
-        built = Path(work, path.name)
-        build(built)
-        data = built.read_bytes()
-        data += hashlib.sha256(data).digest()
-        try:
-            write_atomically(path, data)
-        except OSError as error:
-            warnings.warn(
-                f"{subject}: the kernel cannot be cached in {path.parent} ({error.strerror}), so "
-                "each process compiles it again. Set TVMOPS_CACHE_DIR to a writeable folder.",
-                stacklevel=2,
-            )
-            built.write_bytes(data)
-            return read(built)
+    path = cache_folder.path_of(subject, key)
+    with contextlib.suppress(OSError, UnavailableError):
+        return _read_kept(path, read)
+    with _locked(path):
+        with contextlib.suppress(OSError, UnavailableError):
+            return _read_kept(path, read)
+        with work_folder(subject) as work:
+            build(built := work / path.name)
+            with built.open("r+b") as file:
+                file.write(_seal(path, file.read()))
+            try:
+                _keep(path, built.read_bytes())
+                return _read_kept(path, read)
+            except OSError as error:
+                reason = error.strerror
+            except UnavailableError:
+                reason = "the system loads no code from there"
+            found = read(built)
+    warnings.warn(
+        f"{subject}: the kernel cannot be cached in {path.parent} ({reason}), so each process "
+        "compiles it again. Set TVMOPS_CACHE_DIR to a folder that only you can write to.",
+        stacklevel=2,
+    )
+    return found
+
+
+def _keep(path: Path, data: bytes) -> None:
+    cache_folder.create()
+    cache_folder.make_room(len(data))
+    write_atomically(path, data, 0o600)
+
+
+def _read_kept(path: Path, read: Callable[[Path], T]) -> T:
+    """Raise OSError unless the module is there, is whole, and can only be this user's."""
+    cache_folder.check_private(path.parent)
+    cache_folder.check_private(path)
+    data = path.read_bytes()
+    if _seal(path, data[:-_DIGEST_BYTES]) != data[-_DIGEST_BYTES:]:
+        raise OSError(errno.EIO, "it does not read back as it was written")
+    cache_folder.mark_used(path)
     return read(path)
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    """Return the hash that ends a module, which the loader does not mind. It fits one name only."""
+    return hashlib.sha256(os.fsencode(path.name) + code).digest()
 
 
 def _compile(job: Job, path: Path) -> None:
@@ -110,33 +124,18 @@ def _key(job: Job) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _is_whole(path: Path) -> bool:
-    """Tell whether a module ends with the hash of the rest, which the loader does not mind."""
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return False
-    return hashlib.sha256(data[:-_DIGEST_BYTES]).digest() == data[-_DIGEST_BYTES:]
-
-
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
     """Keep others from compiling the same module. Without the lock they only repeat the work."""
     import filelock
 
+    lock = path.with_suffix(".lock")
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=60))
-        yield
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file so that a reader sees all of the old one or all of the new."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        with contextlib.suppress(OSError, NotImplementedError):  # Some file systems have no locks.
+            cache_folder.create()
+            stack.enter_context(filelock.FileLock(lock, timeout=LOCK_SECONDS, mode=0o600))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()

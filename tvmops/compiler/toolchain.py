@@ -1,20 +1,24 @@
-"""The outside tools that compiling needs: TVM, and a C compiler for the link step."""
+"""The outside tools that compiling needs: TVM, a C compiler to link, and a folder to work in."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
+import importlib.util
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tvmops.errors import UnavailableError
 
 TVM_VERSIONS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+_TVM_MODULES = {"apache-tvm": "tvm", "apache-tvm-ffi": "tvm_ffi"}
 _LAUNCHER = Path(__file__).with_name("launcher.c")
 
 
@@ -26,12 +30,21 @@ def installed_version(package: str) -> str | None:
 
 
 def check_tvm(subject: str) -> None:
-    """Raise unless the pinned versions are installed. Others crash instead of raising."""
+    """Raise unless the pinned versions are what Python would import. Others crash, not raise."""
     for package, wanted in TVM_VERSIONS.items():
-        if (found := installed_version(package)) != wanted:
+        found = installed_version(package)
+        if found is None or found.partition("+")[0] != wanted:
             raise _no_tvm(subject, f"{package} is {found or 'not installed'}")
-    if sys.modules.get("tvm", ...) is None:
-        raise _no_tvm(subject, "it cannot be imported")
+        name = _TVM_MODULES[package]
+        if not ((spec := importlib.util.find_spec(name)) and spec.origin):
+            raise _no_tvm(subject, f"{name} cannot be imported")
+        own = importlib.metadata.distribution(package).locate_file(f"{name}/__init__.py")
+        if Path(spec.origin).resolve() != Path(str(own)).resolve():
+            raise UnavailableError(
+                f"{subject}: compiling needs {package} {wanted}, but {spec.origin} hides the one "
+                "that is installed. Take its folder off PYTHONPATH, or load a bundle that was "
+                "built elsewhere."
+            )
 
 
 def _no_tvm(subject: str, problem: str) -> UnavailableError:
@@ -97,6 +110,19 @@ def check_c_compiler(subject: str) -> list[str]:
         "or clang (`apt install gcc` on Debian or Ubuntu), or load a bundle that was built "
         "elsewhere."
     )
+
+
+@contextlib.contextmanager
+def work_folder(subject: str) -> Iterator[Path]:
+    """Yield a temporary folder for object files, and say what to do if it cannot be written."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="tvmops-", ignore_cleanup_errors=True) as name:
+            yield Path(name)
+    except OSError as error:
+        raise UnavailableError(
+            f"{subject}: compiling in a temporary folder failed ({error.strerror}). If it is full "
+            "or read-only, set TMPDIR to another."
+        ) from None
 
 
 def link(subject: str, objects: Sequence[Path], library: Path) -> None:

@@ -1,4 +1,8 @@
-"""A bundle's manifest.json: what it says, and how it is read and written."""
+"""A bundle's manifest.json: what it says, and how it is read and written.
+
+The fields of these classes, and of those that they hold, are the format in docs/formats.md. A new
+field needs a default that means what a bundle without it meant.
+"""
 
 import hashlib
 import json
@@ -8,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.errors import CorruptFileError
-from tvmops.runtime.dtypes import FLOATS, INDEX
-from tvmops.runtime.signature import Input, Option, Signature
-from tvmops.runtime.tuning import Tuning
-from tvmops.runtime.variant import Bound, Outline, Variant
+from tvmops.runtime import coherence, fields
+from tvmops.runtime.coherence import require
+from tvmops.runtime.cuda.gpu import PORTABLE
+from tvmops.runtime.signature import Signature
+from tvmops.runtime.variant import Variant
 
 FILE_NAME = "manifest.json"
 FORMAT = 1
@@ -54,6 +59,10 @@ class Manifest:
     modules: tuple[Module, ...]
     operators: tuple[Entry, ...]
 
+    @property
+    def files(self) -> list[Module | Samples]:
+        return [*self.modules, *(entry.samples for entry in self.operators if entry.samples)]
+
     def to_json(self) -> str:
         data = {"format": FORMAT, **asdict(self)}
         return json.dumps({**data, "sha256": _checksum(data)}, indent=1) + "\n"
@@ -65,81 +74,61 @@ def _checksum(data: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+class _TooNewError(ValueError):
+    """A format that only a later version reads."""
+
+
 def read(path: Path) -> Manifest:
     """Return the manifest in a file, or raise CorruptFileError."""
+    with path.open("rb") as file:
+        text = file.read(LARGEST_BYTES + 1)
     try:
-        with path.open("rb") as file:
-            text = file.read(LARGEST_BYTES + 1)
-        _require(len(text) <= LARGEST_BYTES, "it is larger than 16 MiB")
-        data = json.loads(text)
-        if data["format"] > FORMAT:
-            raise CorruptFileError(
-                f"{path}: the bundle has format {data['format']}, but this version of tvmops reads "
-                f"formats up to {FORMAT}. Upgrade tvmops, or build the bundle again."
-            )
-        modules = tuple(map(_module, data["modules"]))
-        _require(data["sha256"] == _checksum(data), "its content does not match its checksum")
-        return Manifest(data["built_by"], modules, tuple(map(_entry, data["operators"])))
-    except CorruptFileError:
-        raise
-    except KeyError as error:
-        problem = f"{error} is missing"
-    except (TypeError, AttributeError, RecursionError):
-        problem = "a field has the wrong form"
+        return parse(text)
+    except _TooNewError as error:
+        raise CorruptFileError(
+            f"{path}: the bundle has format {error}, but this version of tvmops reads formats up "
+            f"to {FORMAT}. Upgrade tvmops, or build the bundle again."
+        ) from None
     except ValueError as error:
-        problem = str(error)
-    raise CorruptFileError(f"{path}: the manifest is damaged ({problem}). Build the bundle again.")
+        raise CorruptFileError(
+            f"{path}: the manifest is damaged ({error}). Copy or build the bundle again."
+        ) from None
 
 
-def _require(condition: object, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
+def parse(text: bytes) -> Manifest:
+    """Return a manifest, or raise ValueError with what is wrong."""
+    require(len(text) <= LARGEST_BYTES, f"it is larger than {LARGEST_BYTES >> 20} MiB")
+    try:
+        data = json.loads(text)
+        if (version := fields.field(data, "format", int)) > FORMAT:
+            raise _TooNewError(version)
+        require(version >= 1, f"there is no format {version}")
+        found: Manifest = fields.read(Manifest, data, "it")
+        _check(found)
+        intact = fields.field(data, "sha256", str) == _checksum(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    require(intact, "its content does not match its checksum")
+    return found
 
 
-def _module(data: Any) -> Module:
-    module = Module(data["target"].strip(), data["file"], data["sha256"].strip())
-    _require_inside(module.file, "so|zip")
-    return module
+def _check(found: Manifest) -> None:
+    targets = [module.target for module in found.modules]
+    names = [entry.signature.name for entry in found.operators]
+    for kind, listed in ("target", targets), ("operator", names):
+        require(0 < len(listed) == len(set(listed)), f"it lists no {kind}, or one twice")
+    for module in found.modules:
+        _require_inside(module.file, "zip" if module.target.startswith(PORTABLE) else "so")
+    for entry in found.operators:
+        coherence.check_signature(entry.signature)
+        require(entry.kernels, f"{entry.signature.name} has no kernel")
+        for symbol, variant in entry.kernels.items():
+            require(re.fullmatch(r"\w+", symbol, re.ASCII), f"{symbol!r} is not a symbol")
+            coherence.check_kernel(entry.signature, variant)
+        if entry.samples:
+            _require_inside(entry.samples.file, "npz")
 
 
-def _require_inside(file: str, suffixes: str) -> None:
-    _require(
-        re.fullmatch(rf"\w[\w.-]*\.({suffixes})", file), f"{file!r} is not a file in the bundle"
-    )
-
-
-def _entry(data: Any) -> Entry:
-    given = data["signature"]
-    inputs = tuple(Input(**{**spec, "axes": tuple(spec["axes"])}) for spec in given["inputs"])
-    options = tuple(Option(**{**o, "choices": tuple(o["choices"])}) for o in given["options"])
-    result = None if given["result"] is None else tuple(given["result"])
-    signature = Signature(given["name"], given["doc"], inputs, options, result, given["broadcasts"])
-    _require(signature.name.isidentifier(), "an operator has no name")
-    _require(any(s.kind == "float" and not s.optional for s in inputs), "an operator has no input")
-    _require(signature.python.parameters, "an operator has no parameters")
-    kernels = {symbol: read_variant(variant) for symbol, variant in data["kernels"].items()}
-    samples = data["samples"] and Samples(**data["samples"])
-    if samples:
-        _require_inside(samples.file, "npz")
-    return Entry(signature, kernels, data["origin"], samples)
-
-
-def read_variant(data: Any) -> Variant:
-    types = tuple((name, dtype) for name, dtype in data["types"])
-    _require(types and all(t in (*FLOATS, INDEX) for _, t in types), "a type is unknown")
-    outline, tuning = data["outline"], data["tuning"]
-    return Variant(
-        types,
-        tuple(data["given"]),
-        tuple(data["gradients"]),
-        tuple((name, value) for name, value in data["choices"]),
-        tuple(map(tuple, data["pattern"])),
-        data["wide_upstream"],
-        tuning and _tuning(**tuning),
-        outline and Outline(tuple(outline["result"]), tuple(Bound(**b) for b in outline["bounds"])),
-    )
-
-
-def _tuning(rows: Any, settings: Any, **rest: Any) -> Tuning:
-    fewest, most = rows
-    return Tuning(rows=(fewest, most), settings=tuple((k, v) for k, v in settings), **rest)
+def _require_inside(file: str, suffix: str) -> None:
+    plain = re.fullmatch(rf"\w[\w.-]{{0,200}}\.{suffix}", file, re.ASCII)
+    require(plain, f"{file!r} is not a file in the bundle")

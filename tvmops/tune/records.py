@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, Literal
 
+from tvmops.runtime.coherence import check_types, require
 from tvmops.runtime.cuda.gpu import PORTABLE
-from tvmops.runtime.manifest import read_variant
+from tvmops.runtime.fields import field, read
 from tvmops.runtime.place import Shape
 from tvmops.runtime.tuning import Extent, Settings, Tuning
 from tvmops.runtime.variant import Variant
@@ -18,6 +18,9 @@ from tvmops.schedules import knobs
 from tvmops.tune.trials import Status
 
 FORMAT = 1
+# A record's name hashes its fields, so one more of them would rename every record.
+_VARIANT_FIELDS = ("types", "given", "gradients", "choices", "pattern", "wide_upstream")
+_SECONDS = (1e-12, 1e12)  # Beyond these, a ratio of two times may overflow.
 ROW_FACTOR = 2  # A record serves from this many times fewer rows than it measured, to as many more.
 
 
@@ -84,8 +87,7 @@ class Record:
         return json.dumps({"format": FORMAT, "record": self.name, **self._content()})
 
     def _content(self) -> dict[str, Any]:
-        subject, variant = self.subject, asdict(self.subject.variant)
-        del variant["tuning"], variant["outline"]
+        subject, variant = self.subject, self.subject.variant
         return {
             "kind": ("winner" if self.won else "no gain") if self.final else "trial",
             "operator": subject.operator,
@@ -96,7 +98,7 @@ class Record:
                 "options": subject.options,
                 **asdict(subject.extent),
                 "row_range": subject.row_range,
-                "variant": variant,
+                "variant": {name: getattr(variant, name) for name in _VARIANT_FIELDS},
             },
             "schedule": dict(self.settings),
             "status": self.status,
@@ -115,66 +117,47 @@ def parse(line: str) -> Record:
         data = json.loads(line)
     except (ValueError, RecursionError):
         raise ValueError("it is not JSON") from None
-    try:
-        if _typed(data["format"], int) > FORMAT:
-            raise ValueError(f"it has format {data['format']}, which needs a later tvmops")
-        return _record(data, data["workload"])
-    except KeyError as error:
-        raise ValueError(f"{error} is missing") from None
-    except (TypeError, AttributeError, OverflowError):
-        raise ValueError("a field has the wrong form") from None
-
-
-def _record(data: Any, work: Any) -> Record:
-    classes, (fewest, most) = work["classes"], map(_size, work["row_range"])
-    variant = read_variant({**work["variant"], "tuning": None, "outline": None})
-    subject = Subject(
-        operator=_typed(data["operator"], str),
-        declaration=_typed(data["declaration"], str),
-        target=_typed(data["target"], str),
-        variant=variant,
-        shape=tuple(map(_size, work["shape"])),
-        options=_typed(work["options"], str),
-        extent=Extent(
-            _size(work["rows"]), classes and _size(classes), _typed(work["strided"], bool)
-        ),
-        row_range=(fewest, most),
-    )
-    if not fewest <= subject.extent.rows <= most:
-        raise ValueError("its rows are outside its row_range")
-    hash(subject)  # A list in place of a name fails here, not at some later use.
+    version = field(data, "format", int)
+    require(version <= FORMAT, f"it has format {version}, which needs a later tvmops")
+    require(version >= 1, f"there is no format {version}")
+    subject = _subject(data, field(data, "workload", Any))
+    schedule = field(data, "schedule", dict[str, Any])
     space = knobs.CUDA if subject.target.startswith(PORTABLE) else knobs.CPU
-    if problem := knobs.problem(space, data["schedule"]):
+    if problem := knobs.problem(space, schedule):
         raise ValueError(problem)
-    if data["status"] not in get_args(Status) or data["kind"] not in ("trial", "winner", "no gain"):
-        raise ValueError("its kind or status is unknown")
-    times, default_times = (tuple(data[key]) for key in ("times", "default_times"))
-    timed = all(type(t) in (int, float) and 0 < t < math.inf for t in times + default_times)
-    paired = len(times) == len(default_times) and bool(times) == (data["status"] == "ok")
-    if not (timed and paired and (times or data["kind"] == "trial")):
-        raise ValueError("its times are not pairs of positive numbers")
+    kind = field(data, "kind", Literal["trial", "winner", "no gain"])
+    status = field(data, "status", Status)
+    times, default_times = (field(data, k, tuple[float, ...]) for k in ("times", "default_times"))
+    timed = all(_SECONDS[0] < time < _SECONDS[1] for time in times + default_times)
+    paired = len(times) == len(default_times) and bool(times) == (status == "ok")
+    require(
+        timed and paired and (times or kind == "trial"),
+        "its times are not pairs of positive numbers",
+    )
     return Record(
         subject,
-        tuple(sorted(data["schedule"].items())),
-        data["status"],
+        tuple(sorted(schedule.items())),
+        status,
         times,
         default_times,
-        _typed(data["hardware"], dict),
-        _typed(data["versions"], dict),
-        _typed(data["date"], str),
-        final=data["kind"] != "trial",
-        won=data["kind"] == "winner",
-        problem=_typed(data["problem"], str),
+        field(data, "hardware", dict[str, str | int]),
+        field(data, "versions", dict[str, str]),
+        field(data, "date", str),
+        final=kind != "trial",
+        won=kind == "winner",
+        problem=field(data, "problem", str),
     )
 
 
-def _typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError
-    return value
-
-
-def _size(value: Any) -> int:
-    if not 0 <= _typed(value, int) < 2**63:
-        raise TypeError
-    return value
+def _subject(data: Any, work: Any) -> Subject:
+    variant = replace(field(work, "variant", Variant), tuning=None, outline=None)
+    check_types(variant)
+    names = [field(data, key, str) for key in ("operator", "declaration", "target")]
+    require(all(names), "its operator, declaration or target is empty")
+    shape, extent = field(work, "shape", Shape), read(Extent, work, "'workload'")
+    fewest, most = field(work, "row_range", tuple[int, int])
+    sizes = (*shape, extent.classes or 0, fewest, most)
+    require(all(0 <= size < 2**63 for size in sizes), "a size is negative or too large")
+    require(fewest <= extent.rows <= most, "its rows are outside its row_range")
+    options = field(work, "options", str)
+    return Subject(names[0], names[1], names[2], variant, shape, options, extent, (fewest, most))

@@ -13,7 +13,7 @@ import pytest
 import tvmops
 from tvmops.check.emulator import Emulator
 from tvmops.cli import main
-from tvmops.compiler import cache, nvcc
+from tvmops.compiler import cache_folder, nvcc
 from tvmops.errors import InvalidArgumentError, UnavailableError
 from tvmops.runtime.cuda import driver
 from tvmops.runtime.cuda.gpu import Code
@@ -252,7 +252,7 @@ def test_first_use_compiles_for_the_chip_and_keeps_it_on_disk(
     for ordinal in (0, 1):  # The second device shares nothing with the first but the disk.
         op(*uploaded(driver.gpu(ordinal)))
     assert targets == ["cuda:sm_86"]
-    assert [path.suffix for path in cache.modules()] == [".zip"]
+    assert [path.suffix for path in cache_folder.modules()] == [".zip"]
     assert {call[0] for call in named(mock.take_calls(), "cuLaunchKernel")} == {0, 1}
 
 
@@ -261,4 +261,4 @@ def test_first_use_without_nvcc(mock, tmp_path, monkeypatch):
     monkeypatch.setattr(nvcc, "find", lambda: None)
     with pytest.raises(UnavailableError, match=f"{NAME}: .*needs nvcc.*--target cuda"):
         op(*uploaded(driver.gpu(0)))
-    assert not cache.modules()
+    assert not cache_folder.modules()
