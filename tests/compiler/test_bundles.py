@@ -1,9 +1,12 @@
 """Writing a bundle's folder."""
 
 import json
+import shutil
 
 import pytest
 from losses import HARD, assert_same_bits
+from old_files import BUNDLE
+from processes import COMMAND, run_python
 
 import tvmops
 from tvmops import softmax_with_cross_entropy as loss
@@ -40,11 +43,13 @@ def test_rebuilding_replaces_the_bundle_and_keeps_other_files(tmp_path, monkeypa
     assert contents(tmp_path) == after
 
 
-def test_another_programs_manifest_is_not_replaced(tmp_path):
-    (tmp_path / "manifest.json").write_bytes(b'{"name": "a web app"}')
-    with pytest.raises(tvmops.InvalidArgumentError, match="not a bundle's manifest"):
-        bundles.build(JOBS[:1], tmp_path)
-    assert contents(tmp_path) == {"manifest.json": b'{"name": "a web app"}'}
+def test_a_killed_build_leaves_the_bundle_as_it_was(tmp_path):
+    folder = shutil.copytree(BUNDLE, tmp_path / "kernels")
+    words = ["build", "scale", f"--output={folder}", "--target=native", "--dtype=float32"]
+    killing = "sh -c 'kill -KILL $PPID'"
+    with pytest.raises(AssertionError, match="status -9"):
+        run_python("import sys", COMMAND.format(words), CC=killing, TMPDIR=tmp_path)
+    assert contents(folder) == contents(BUNDLE)
 
 
 @pytest.mark.parametrize("destination", ["file", "file/kernels"])

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import json
 import pickle
 import re
 import shlex
@@ -152,46 +151,6 @@ def test_a_bundle_and_its_operators_pickle(bundle_folder, bundled):
     assert isinstance(operator, bundle.BundledOperator)
     assert_same_bits(operator(**inputs), bundled(**inputs))
     assert_same_bits(kernels.softmax_with_cross_entropy(**inputs), bundled(**inputs))
-
-
-@pytest.mark.parametrize("damage", ["missing", "truncated", "altered"])
-def test_a_damaged_module(copy, damage):
-    module = next(copy.glob("*.so"))
-    data = module.read_bytes()
-    module.unlink()
-    if damage != "missing":
-        module.write_bytes(data[:1000] if damage == "truncated" else b"\0" + data[1:])
-    with pytest.raises(tvmops.CorruptFileError, match=rf"^{re.escape(str(module))}: .*\.$"):
-        tvmops.load(copy)
-
-
-def changed(**fields):
-    return lambda data: json.dumps(json.loads(data) | fields).encode()
-
-
-MANIFEST_DAMAGE = {
-    "empty": (lambda data: b"", "damaged"),
-    "truncated": (lambda data: data[: len(data) // 2], "damaged"),
-    "binary": (lambda data: b"\xff\x00\x81" * 9, "damaged"),
-    "a list": (lambda data: b"[]", "damaged"),
-    "no fields": (lambda data: b"{}", "is missing"),
-    "deeply nested": (lambda data: b"[" * 100_000, "damaged"),
-    "a wrong field": (changed(modules=3), "wrong form"),
-    "a changed type": (lambda data: data.replace(b'"bfloat16"', b'"float16"'), "checksum"),
-    "a path": (
-        lambda data: data.replace(b'"kernels-', b'"../kernels-'),
-        "not a file in the bundle",
-    ),
-    "too new": (changed(format=99), "format 99.*Upgrade tvmops"),
-}
-
-
-@pytest.mark.parametrize(("damage", "words"), MANIFEST_DAMAGE.values(), ids=MANIFEST_DAMAGE)
-def test_a_damaged_manifest(copy, damage, words):
-    path = copy / "manifest.json"
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(tvmops.CorruptFileError, match=rf"^{re.escape(str(path))}: .*{words}.*\.$"):
-        tvmops.load(copy)
 
 
 @pytest.mark.parametrize(

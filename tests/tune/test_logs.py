@@ -1,11 +1,12 @@
 import json
+import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, settings
 from made_up_records import record, write
+from mutations import mutated, spliced
 
 from tvmops import InvalidArgumentError
 from tvmops.tune import logs, records
@@ -51,13 +52,16 @@ def altered(**fields):
         (LINE_A[:90], "not JSON"),
         (b"\xff\xfe\x00", "not JSON"),
         (b"[" * 100_000, "not JSON"),
-        (b"x" * (3 << 20), "not JSON"),
+        (b"x" * (3 << 20), "longer than 1 MiB"),
         (b"__import__('os').abort()", "not JSON"),
         (b"[]", "wrong form"),
         (b'{"format": 1}', "'workload' is missing"),
         (LINE_A.replace(b"[20, 80]", b"[80, 20]"), "row_range"),
         (altered(format=2), "format 2"),
+        (altered(format=0), "no format 0"),
+        (altered(declaration=""), "is empty"),
         (altered(times=[0]), "positive"),
+        (altered(times=[10**400]), "positive"),
         (altered(times=[float("nan")]), "positive"),
         (altered(times=[], default_times=[], status="crashed"), "positive"),
         (altered(schedule={"wide_rows.unroll": 96}), "one of 1, 2, 4, 8, but the record gives 96"),
@@ -77,27 +81,30 @@ def test_a_damaged_record_is_skipped_with_one_warning(tmp_path, line, reason):
     assert read(path) == ([A, B, A], [])
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner),
-    max_leaves=4,
-)
-
-
-@given(st.data(), JSON)
-def test_any_value_in_any_field_gives_a_usable_record_or_a_reason(data, value):
-    content = json.loads(LINE_A)
-    part = data.draw(
-        st.sampled_from([content, content["workload"], content["workload"]["variant"]])
-    )
-    part[data.draw(st.sampled_from(sorted(part)))] = value
+@settings(max_examples=300)
+@given(mutated(json.loads(LINE_A)))
+def test_any_value_in_any_field_gives_a_usable_record_or_a_reason(content):
     try:
         found = records.parse(json.dumps(content))
     except ValueError as error:
         assert str(error)
     else:
-        assert found.speedup > 0 and records.parse(found.to_json()).name == found.name
-        assert hash(found.tuning) == hash(found.tuning)
+        assert 0 < found.speedup < math.inf and records.parse(found.to_json()) == found
+        assert found.subject in {found.subject} and found.tuning in {found.tuning}
+
+
+@given(spliced(LINE_A + b"\n"))
+def test_any_bytes_cost_at_most_their_own_records(tmp_path_factory, middle):
+    path = tmp_path_factory.mktemp("log") / "log.jsonl"
+    path.write_bytes(b"\n".join([LINE_B, middle, LINE_B, b""]))
+    found, _ = read(path)
+    assert len(found) >= 2 and found[0] == found[-1] == B
+
+
+def test_a_file_that_is_no_log_gets_few_warnings(tmp_path):
+    (path := tmp_path / "log.jsonl").write_text("some,other,table\n" * 5000)
+    _, said = read(path)
+    assert len(said) == logs.MOST_WARNINGS + 1 and "in all, 5000 records" in said[-1]
 
 
 def test_utf_16_gets_one_warning(tmp_path):

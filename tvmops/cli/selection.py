@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,6 +14,8 @@ from tvmops.check.run import NOT_FOR_TRANSFORM
 from tvmops.check.suite import declaration_of
 from tvmops.compiler import sources
 from tvmops.compiler.declaration import Declared
+from tvmops.compiler.parameters import MOST_AXES
+from tvmops.compiler.toolchain import check_tvm
 from tvmops.compiler.variants import allowed_types
 from tvmops.errors import InvalidArgumentError
 from tvmops.ops import BUILT_IN
@@ -24,6 +27,7 @@ from tvmops.runtime.signature import Signature
 from tvmops.tune import logs
 
 T = TypeVar("T")
+MOST_ELEMENTS = 10**18  # At eight bytes each, their size still fits in 63 bits.
 
 Names = Annotated[
     list[str] | None,
@@ -70,6 +74,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def declared(name: str) -> Declared[...]:
     if ":" in name or name.endswith(".py"):
+        check_tvm(name)  # The user's file imports TVM itself, and the wrong one may crash.
         return sources.find(name if ":" in name else f"{name}:")
     if name == "transform":
         raise InvalidArgumentError(NOT_FOR_TRANSFORM)
@@ -140,7 +145,7 @@ def shapes(
 
     def problem(other: Operator[...], text: str) -> InvalidArgumentError | None:
         try:
-            read_shape(other._signature, text, axis)
+            check_shape(other._signature, text, axis)
         except InvalidArgumentError as error:
             return error
         return None
@@ -149,6 +154,17 @@ def shapes(
         if (error := problem(operator, text)) and all(problem(other, text) for other in among):
             raise error
     return [text for text in texts or () if not problem(operator, text)]
+
+
+def check_shape(signature: Signature, text: str, axis: int) -> None:
+    """Raise unless `--shape` fits an operator, and gives arrays that could exist."""
+    first, others = read_shape(signature, text, axis)
+    for shape in (first, *others.values()):
+        if len(shape) > MOST_AXES or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+            raise InvalidArgumentError(
+                f"{signature.name}: --shape is {text}, but an array may have at most {MOST_AXES} "
+                f"axes and {MOST_ELEMENTS:.0e} elements."
+            )
 
 
 class _UnknownNameError(InvalidArgumentError):

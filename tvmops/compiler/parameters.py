@@ -1,7 +1,6 @@
 """Reads a declaration's signature from its Python function and its shape strings."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, get_args, get_origin
@@ -9,9 +8,11 @@ from typing import Any, Literal, get_args, get_origin
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.coherence import is_axis
 from tvmops.runtime.options import checked
 from tvmops.runtime.signature import Input, Option, Signature
 
+MOST_AXES = 64  # As in NumPy.
 _RESERVED = ("wrt", "upstream", "out")
 _KINDS = ("float", "int", "bool", "str")
 _EXAMPLE = 'as in x="*rows cols" or labels="int *rows"'
@@ -74,9 +75,13 @@ def check_gradient(signature: Signature, function: Callable[..., Any]) -> None:
 def _parsed(operator: str, name: str, text: str) -> dict[str, Any]:
     words = text.split()
     kind = words.pop(0) if words[:1] == ["int"] else "float"
+    if len(words) > MOST_AXES:
+        raise InvalidArgumentError(
+            f"{operator}: the shape string of {name} has {len(words)} axes, but an array may have "
+            f"at most {MOST_AXES}."
+        )
     for word in words:
-        size = re.fullmatch("0|[1-9][0-9]{0,17}", word)
-        if not (size or word.removeprefix("*").isidentifier()) or word.lstrip("*") in _KINDS:
+        if not is_axis(word) or word.lstrip("*") in _KINDS:
             raise InvalidArgumentError(
                 f"{operator}: the shape string of {name} is {text!r}, but {word!r} is not an axis. "
                 f"Write names or sizes with spaces between them, {_EXAMPLE}."

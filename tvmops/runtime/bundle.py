@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tvmops.errors import CorruptFileError, InvalidArgumentError, UnavailableError
+from tvmops.errors import CorruptFileError, Error, InvalidArgumentError, UnavailableError
 from tvmops.runtime import advice, manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
 from tvmops.runtime.cuda.kernel import CudaKernel
@@ -32,10 +32,11 @@ class Bundle:
         self._folder = folder
         self._manifest = manifest.read(folder / manifest.FILE_NAME)
         # What was verified is kept, so that a later build into the folder changes nothing here.
-        contents = {module.target: _verified(folder, module) for module in self._manifest.modules}
+        contents = {listed: _verified(folder, listed) for listed in self._manifest.files}
         self._cuda = {
-            target: data for target, data in contents.items() if target.startswith(PORTABLE)
+            m.target: contents[m] for m in self._manifest.modules if m.target.startswith(PORTABLE)
         }
+        self._samples = {f: data for f, data in contents.items() if isinstance(f, Samples)}
         self._levels = (level,) if level else runnable_levels()
         modules = {module.target: module for module in self._manifest.modules}
         self._module = next((modules[level] for level in self._levels if level in modules), None)
@@ -65,11 +66,17 @@ class Bundle:
         return load, (self._folder,)
 
     def _kernel(self, name: str, symbol: str, variant: Variant, gpu: Gpu | None) -> Kernel:
-        if gpu is None and self._library:
-            return CpuKernel(self._library, symbol, variant)
-        for target in sorted(self._cuda, reverse=True):
-            if gpu and can_run(gpu, target):
-                return CudaKernel(self._cuda[target], symbol, variant, gpu)
+        try:
+            if gpu is None and self._library:
+                return CpuKernel(self._library, symbol, variant)
+            for target in sorted(self._cuda, reverse=True):
+                if gpu and can_run(gpu, target):
+                    return CudaKernel(self._cuda[target], symbol, variant, gpu)
+        except (AttributeError, KeyError):  # From a library, and from an archive.
+            raise CorruptFileError(
+                f"{self._folder}: the module lacks a kernel of {name} that the manifest lists. "
+                "Build the bundle again."
+            ) from None
         raise self._no_code(name, gpu)
 
     def _no_code(self, subject: str, gpu: Gpu | None) -> UnavailableError:
@@ -97,7 +104,7 @@ class BundledOperator(Operator[...]):
     def __init__(self, bundle: Bundle, entry: Entry) -> None:
         super().__init__(entry.signature)
         self._bundle, self._entry, self._origin = bundle, entry, entry.origin
-        self._samples = _verified(bundle._folder, entry.samples) if entry.samples else None
+        self._samples = bundle._samples[entry.samples] if entry.samples else None
         # The plainest variant that serves a call is the fastest.
         plain = (kernel for kernel in entry.kernels.items() if not kernel[1].tuning)
         self._variants = dict(sorted(plain, key=lambda k: (len(k[1].types), len(k[1].pattern))))
@@ -138,17 +145,33 @@ def load(path: str | os.PathLike[str]) -> Bundle:
                 f"{path}: this {found if folder.exists() else 'does not exist'}, so it is not a "
                 f"bundle. To make one, run `tvmops build -o {shlex.quote(str(path))}`."
             )
-        return Bundle(folder)
+        return _latest(folder)
     except OSError as error:
         raise UnavailableError(
-            f"{error.filename}: this cannot be read ({error.strerror})."
+            f"{error.filename or path}: this cannot be read ({error.strerror})."
         ) from None
+
+
+def _latest(folder: Path) -> Bundle:
+    """Start again if a build replaces the bundle meanwhile, and so deletes the old modules."""
+    path = folder / manifest.FILE_NAME
+    while True:
+        before = path.stat()
+        try:
+            return Bundle(folder)
+        except (Error, OSError):
+            if os.path.samestat(path.stat(), before):
+                raise
 
 
 def _verified(folder: Path, listed: Module | Samples) -> bytes:
     path = folder / listed.file
+    # Where each file is a link, as in a mounted volume, the bundle is where its manifest is.
+    homes = folder.resolve(), (folder / manifest.FILE_NAME).resolve().parent
     if not path.is_file():
         problem = "is missing"
+    elif not any(map(path.resolve().is_relative_to, homes)):
+        problem = "is a link to a file outside the bundle"
     elif hashlib.sha256(data := path.read_bytes()).hexdigest() != listed.sha256:
         problem = "does not match the manifest's checksum"
     else:

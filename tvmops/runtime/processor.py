@@ -9,8 +9,8 @@ from pathlib import Path
 # names are no guide, because virtual machines misreport them.
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-_V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
-_V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
+_V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT", "CX16", "LAHF")
+_V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C", "BMI", "BMI2", "LZCNT", "MOVBE")
 _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": ()}
 
@@ -21,9 +21,9 @@ def runnable_levels() -> tuple[str, ...]:
     machine = platform.machine().lower()
     if machine not in ("x86_64", "amd64"):
         return (machine,)
-    return tuple(
-        level for level, needs in X86_LEVELS.items() if all(map(__cpu_features__.get, needs))
-    )
+    # Older releases of NumPy do not ask about the scalar features, which come with the others.
+    lacking = {name for name, present in __cpu_features__.items() if not present}
+    return tuple(level for level, needs in X86_LEVELS.items() if lacking.isdisjoint(needs))
 
 
 def portable_levels() -> tuple[str, ...]:

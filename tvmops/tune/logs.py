@@ -14,6 +14,7 @@ from tvmops.tune.records import Record, parse
 
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 LONGEST_LINE = 1 << 20
+MOST_WARNINGS = 10  # For one log. A file that is no log at all would fill the screen.
 _START = re.compile(rb'(?=\{"format":)')
 
 
@@ -43,7 +44,7 @@ def chips(folders: Sequence[Path]) -> list[str]:
 
 
 def read(path: Path) -> Sequence[Record]:
-    """Return a log's records, with one warning for each that is damaged. No log is an empty one."""
+    """Return a log's records, and warn of those that are damaged. No log is an empty one."""
     try:
         status = path.stat()
         return _read(path, status.st_mtime_ns, status.st_size) if path.is_file() else ()
@@ -56,29 +57,43 @@ def read(path: Path) -> Sequence[Record]:
 
 @functools.lru_cache(256)
 def _read(path: Path, *version: int) -> Sequence[Record]:
-    records = []
+    records, skipped = [], 0
     for number, line in enumerate(_lines(path), 1):
-        if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if number == 1 and line and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             _warn(f"{path}: the tuning log is UTF-16, so it is not used. Save it as UTF-8.")
             break
-        # Where logs were joined, a mark or the next record may follow a last line, cut or whole.
-        for part in _START.split(line.replace(codecs.BOM_UTF8, b"")):
-            try:
-                if part.strip():
-                    records.append(parse(part.decode(errors="replace")))
-            except ValueError as error:
-                if part.endswith(b"\n") or _is_whole(part):
-                    _warn(f"{path}, line {number}: this record is skipped, because {error}.")
+        for found in _parsed(line):
+            if isinstance(found, Record):
+                records.append(found)
+            elif (skipped := skipped + 1) <= MOST_WARNINGS:
+                _warn(f"{path}, line {number}: this record is skipped, because {found}.")
+    if skipped > MOST_WARNINGS:
+        _warn(f"{path}: in all, {skipped} records are skipped.")
     return records
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def _lines(path: Path) -> Iterator[bytes | None]:
+    """Yield each line, or None for one that is too long."""
     with path.open("rb") as file:
         while line := file.readline(LONGEST_LINE):
             rest = line
             while len(rest) == LONGEST_LINE and not rest.endswith(b"\n"):
-                line, rest = b"too long\n", file.readline(LONGEST_LINE)
-            yield line
+                rest = file.readline(LONGEST_LINE)
+            yield line if rest is line else None
+
+
+def _parsed(line: bytes | None) -> Iterator[Record | str]:
+    """Yield each record on a line, or what is wrong with it."""
+    if line is None:
+        yield f"it is longer than {LONGEST_LINE >> 20} MiB"
+        return
+    # Where logs were joined, a mark or the next record may follow a last line, cut or whole.
+    for part in filter(bytes.strip, _START.split(line.replace(codecs.BOM_UTF8, b""))):
+        try:
+            yield parse(part.decode(errors="replace"))
+        except ValueError as error:
+            if part.endswith(b"\n") or _is_whole(part):
+                yield str(error)
 
 
 def _is_whole(line: bytes) -> bool:
