@@ -15,7 +15,7 @@ from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
-from tvmops.runtime.threads import get_num_threads
+from tvmops.runtime.threads import get_num_threads, openmp
 from tvmops.schedules.choice import choose
 from tvmops.schedules.cpu import RULES, kernel
 
@@ -32,7 +32,8 @@ def compile_program(traced, machine, level=None, rules=RULES, variant=None):
 
 def run(compiled, *arguments):
     words = [a if isinstance(a, int) else address(a) for a in arguments]
-    assert not compiled.run(struct.pack(f"{len(words)}q", *words), get_num_threads())
+    packed = struct.pack(f"{len(words)}q", *words)
+    assert not compiled._run(compiled._entry, packed, get_num_threads(), openmp())
 
 
 def emulate(traced):

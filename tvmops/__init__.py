@@ -60,3 +60,10 @@ def __getattr__(name: str) -> object:
 
         return importlib.import_module("tvmops.torch")
     raise AttributeError(f"module 'tvmops' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [
+        *__all__,
+        *(name for name in globals() if name.startswith("__") and name not in __all__),
+    ]

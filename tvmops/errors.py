@@ -24,7 +24,7 @@ class CorruptFileError(Error, ValueError):
 
 
 class GradientError(Error, AssertionError):
-    """A gradient that does not match its finite differences. `report` is `check_grad`'s."""
+    """A wrong gradient. `report` is `check_grad`'s, or None if a reference showed it."""
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)

@@ -14,6 +14,7 @@ except ModuleNotFoundError:
         "tvmops.torch: it needs PyTorch 2.8 or later, but none is installed."
     ) from None
 
+from tvmops.runtime.pytorch.autograd import call
 from tvmops.runtime.pytorch.custom_ops import custom_ops
 
 __all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "cross_entropy"]
@@ -38,44 +39,43 @@ def cross_entropy(
     The classes are on axis 1, or on the only one. `prior` is what `label_smoothing` mixes in,
     `z_loss` adds that multiple of the squared log-sum-exp, and `softcap` bounds the logits by tanh.
     """
-    for name, tensor in ("input", input), ("target", target):
-        if not isinstance(tensor, torch.Tensor):
-            raise InvalidArgumentError(
-                f"cross_entropy: {name} is of type {type(tensor).__name__}, but must be a tensor."
-            )
+    if not (isinstance(input, torch.Tensor) and isinstance(target, torch.Tensor)):
+        raise InvalidArgumentError(
+            f"cross_entropy: input and target are of types {type(input).__name__} and "
+            f"{type(target).__name__}, but must both be tensors."
+        )
     if size_average is not None or reduce is not None:
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
     logits, labels, axis = input, target, 1 if input.ndim > 1 else 0
     soft = target.is_floating_point()
-    if _has_classes_last(input) and (not soft or target.shape == input.shape):
+    if input.ndim > 2 and _has_classes_last(input) and (not soft or target.shape == input.shape):
         logits, axis = input.movedim(1, -1), -1
         labels = target.movedim(1, -1) if target.ndim == input.ndim else target
-    loss = softmax_with_cross_entropy(
-        logits,
-        labels,
-        weight=weight,
-        prior=prior,
-        label_smoothing=label_smoothing,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        axis=axis,
-        z_loss=z_loss,
-        softcap=softcap,
-    )
+    options = {
+        "weight": weight,
+        "prior": prior,
+        "label_smoothing": label_smoothing,
+        "ignore_index": ignore_index,
+        "reduction": reduction,
+        "axis": axis,
+        "z_loss": z_loss,
+        "softcap": softcap,
+    }
+    loss = call(softmax_with_cross_entropy, (logits, labels), options)
     dtype = input.dtype
     if soft:
         dtype = torch.promote_types(dtype, target.dtype)
         if isinstance(weight, torch.Tensor):
             dtype = torch.promote_types(dtype, weight.dtype)
-    if dtype != loss.dtype and torch.is_autocast_enabled(input.device.type):
-        dtype = torch.promote_types(dtype, torch.float32)
-    return loss if dtype == loss.dtype else loss.to(dtype)
+    if dtype == loss.dtype:
+        return loss
+    autocast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
+    return loss.to(torch.promote_types(dtype, torch.float32) if autocast else dtype)
 
 
 def _has_classes_last(input: torch.Tensor) -> bool:
     """Tell whether the classes lie side by side, as in a channels-last or transposed tensor."""
-    dense = input.ndim > 2 and input.layout == torch.strided and not input.is_nested
-    return dense and input.stride(1) == 1
+    return input.layout == torch.strided and not input.is_nested and input.stride(1) == 1
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

@@ -232,3 +232,9 @@ def test_float64_is_rounded_to_16_bits_once(target):
 
 def test_constants_that_te_folds_keep_the_bodys_precision():
     assert tvmops.transform(lambda a: a * (te.const(0.1) / 3), np.ones(1))[0] == 0.1 / 3
+
+
+@pytest.mark.parametrize("decorator", ["gradient", "reference", "samples"])
+def test_a_built_in_cannot_be_changed(decorator):
+    with pytest.raises(tvmops.UnsupportedError, match=r"^softmax: a built-in operator cannot"):
+        getattr(tvmops.softmax, decorator)(lambda upstream, x, *, axis=-1: {"x": upstream})

@@ -35,9 +35,14 @@ def gpu_or_none(request):
 
 
 @pytest.fixture(scope="session")
-def op():
+def kernels():
     folder = os.environ.get("TVMOPS_TEST_BUNDLE")
-    return (tvmops.load(folder) if folder else tvmops).softmax_with_cross_entropy
+    return tvmops.load(folder) if folder else tvmops
+
+
+@pytest.fixture(scope="session")
+def op(kernels):
+    return kernels.softmax_with_cross_entropy
 
 
 @pytest.fixture(scope="session")

@@ -153,3 +153,32 @@ def test_a_second_device(op, torch, batch, assert_right):
     assert torch.cuda.current_device() == 0
     with pytest.raises(tvmops.InvalidArgumentError, match=op.__name__):
         op(logits, labels.to("cuda:0"))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autograd(op, torch, batch, assert_right, compiled):
+    logits, labels = batch(64, 1003)
+    function = torch.compile(lambda *x: op(*x), fullgraph=True, disable=not compiled)
+    loss = function(logits.requires_grad_(), labels)
+    assert_right((loss.detach(), *torch.autograd.grad(loss, logits)), logits.detach(), labels)
+
+
+@pytest.mark.parametrize("autocast", [None, "bfloat16", "float16"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_fused_loss_is_right_and_does_not_wait(kernels, torch, batch, reduction, autocast):
+    (hidden, _), (matrix, _), (_, labels) = batch(300, 64), batch(1003, 64), batch(300, 1003)
+    inputs, labels[::3] = [(x / 8).requires_grad_() for x in (hidden, matrix)], -100
+    exact = torch.nn.functional.cross_entropy(
+        inputs[0].double() @ inputs[1].double().T, labels, reduction=reduction
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", getattr(torch, autocast or "float16"), bool(autocast)):
+            options = {"reduction": reduction, "chunk_bytes": 1 << 19}
+            loss = kernels.linear_cross_entropy(*inputs, labels, **options)
+        found = loss, *torch.autograd.grad(loss.sum() * 64, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = exact, *torch.autograd.grad(exact.sum() * 64, inputs)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).abs().max() < (2e-2 if autocast else 2e-5) * theirs.abs().max()

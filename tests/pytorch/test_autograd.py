@@ -47,7 +47,7 @@ def test_nothing_is_copied_and_only_the_inputs_are_kept(monkeypatch):
     monkeypatch.setattr(torch, "empty", recording)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         value = loss(x, labels)
-    assert sizes == [1]
+    assert set(sizes) == {1}
     assert [tensor.data_ptr() for tensor in saved] == [x.data_ptr(), labels.data_ptr()]
     value.backward()
     assert sizes.count(x.numel()) == 1

@@ -151,7 +151,7 @@ def test_the_module_shares_pytorchs_state():
 def test_errors():
     x, labels = randn(6, 37), labels_for(6)
     for call, text in [
-        (lambda: cross_entropy(x.numpy(), labels), "input is of type ndarray"),
+        (lambda: cross_entropy(x.numpy(), labels), "of types ndarray and Tensor"),
         (lambda: cross_entropy(x, labels, reduction="avg"), "reduction is 'avg'"),
         (lambda: cross_entropy(x.to_sparse(), labels), "sparse"),
         (lambda: cross_entropy(x[0, 0], labels[0]), "needs an axis of classes"),

@@ -81,6 +81,10 @@ def show(
         if other.subject.variant == variant:
             sizes = "x".join(map(str, other.subject.shape))
             print(f"{comment} With --shape {sizes}: {_words(other)}.")
+    if shape and not record:
+        for old in lookup.stale(signature.name, operator._identity, level, variant, folders):
+            if old.tuning.fits(level, subject.extent):
+                print(f"{comment} Record {old.name} is stale: the declaration has changed since.")
     print(
         {
             Stage.te: lambda job: listings.declared(operator, job.variant),

@@ -12,7 +12,7 @@ from tvmops.compiler.parameters import check_gradient, signature_of
 from tvmops.compiler.program import Program
 from tvmops.compiler.snapshot import snapshot
 from tvmops.compiler.toolchain import import_tvm
-from tvmops.errors import Error, InvalidArgumentError
+from tvmops.errors import Error, InvalidArgumentError, UnsupportedError
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
@@ -28,6 +28,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Declared(Operator[P]):
     """An operator that compiles each variant on first use. A built-in's is found by its name."""
+
+    _sealed = False  # A built-in's kernels are cached under its name, so nobody may change it.
 
     def __init__(self, signature: Signature, body: Callable[..., Any]) -> None:
         super().__init__(signature)
@@ -115,6 +117,11 @@ def part(operator: Declared[...], name: str) -> Callable[[F], F]:
     """Return a decorator that attaches a function to an operator under `name`."""
 
     def attach(function: F) -> F:
+        if operator._sealed:
+            raise UnsupportedError(
+                f"{operator.__name__}: a built-in operator cannot be changed. Declare your own "
+                "with tvmops.operator."
+            )
         operator._parts[name] = function
         return function
 
@@ -150,6 +157,12 @@ def operator(*bare: Any, **shapes: str) -> Callable[[Callable[P, Any]], Declared
         return declared
 
     return decorate
+
+
+# `bare` is there only to explain a mistake, so help() leaves it out.
+operator.__signature__ = inspect.signature(operator).replace(  # type: ignore[attr-defined]
+    parameters=[inspect.signature(operator).parameters["shapes"]]
+)
 
 
 def declare(

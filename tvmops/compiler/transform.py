@@ -66,9 +66,9 @@ class Transform:
         return self._operator(fn, len(arrays)).vjp(*arrays, wrt=wrt)
 
     def _operator(self, fn: Callable[..., Any], count: int) -> Declared[...]:
-        signature, plans = _shared(_names(fn, count))
+        signature, plans, shortcuts = _shared(_names(fn, count))
         operator: Declared[...] = UserOperator(signature, fn)
-        operator._plans = plans
+        operator._plans, operator._shortcuts = plans, shortcuts
         return operator
 
 
@@ -77,10 +77,10 @@ def _tracer(arrays: tuple[Any, ...]) -> Any:
 
 
 @functools.lru_cache(256)
-def _shared(names: tuple[str, ...]) -> tuple[Signature, dict[Hashable, Plan]]:
+def _shared(names: tuple[str, ...]) -> tuple[Signature, dict[Hashable, Plan], dict[Hashable, Any]]:
     """Functions with the same parameters share their plans, whose keys tell them apart."""
     inputs = tuple(Input(name, ()) for name in names)
-    return Signature("transform", "", inputs, (), broadcasts=True), {}
+    return Signature("transform", "", inputs, (), broadcasts=True), {}, {}
 
 
 def _names(fn: Any, count: int) -> tuple[str, ...]:

@@ -10,3 +10,5 @@ BUILT_IN: dict[str, Declared[...]] = {
     for module in pkgutil.iter_modules(__path__)
     if not module.name.startswith("_")
 }
+for _operator in BUILT_IN.values():
+    _operator._sealed = True

@@ -81,7 +81,7 @@ class Differentiable(Generic[P]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         if is_tensor(args[0] if args else kwargs.get(self._names[0])):
-            from tvmops.runtime.pytorch import autograd
+            import tvmops.runtime.pytorch.autograd as autograd
 
             return autograd.call(self, args, kwargs)
         return self._evaluate(*self._bind(args, kwargs), kwargs)
@@ -185,4 +185,4 @@ def tracer(first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     from tvmops.runtime.pytorch import graphs
 
-    return graphs if graphs.is_traced(args, kwargs) else None
+    return graphs if graphs.is_watched() or graphs.has_wrapper((*args, *kwargs.values())) else None

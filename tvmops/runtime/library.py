@@ -41,13 +41,20 @@ class CpuKernel:
         pack = struct.Struct(f"{len(signature.call_slots)}Q").pack
         values = [scalars[slot] for slot in signature.slots[len(signature.call_slots) :]]
         rest = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
-        return lambda place, words: self.run(pack(*words) + rest, place.thread_count())
+        launch, entry = self._run, self._entry
 
-    def run(self, arguments: bytes, thread_count: int) -> int:
-        status = self._run(self._entry, arguments, thread_count, threads.openmp())
-        if status == _NO_MEMORY:
-            raise MemoryError("tvmops: there is not enough memory for a kernel's working space.")
-        return status
+        def run(place: Any, words: Sequence[int]) -> int:
+            count = place.thread_count()
+            status = launch(
+                entry, pack(*words) + rest, count, threads.openmp() if count > 1 else None
+            )
+            if status == _NO_MEMORY:
+                raise MemoryError(
+                    "tvmops: there is not enough memory for a kernel's working space."
+                )
+            return status
+
+        return run
 
 
 def open_library(path: Path) -> ctypes.CDLL:

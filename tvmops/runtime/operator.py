@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tvmops.errors import InvalidArgumentError
 from tvmops.runtime import faults
-from tvmops.runtime.arguments import accept_upstream, check_out, upstream_array
+from tvmops.runtime.arguments import accept, accept_upstream, check_out, upstream_array
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.differentiable import Arrays, Backward, Differentiable, Options, P, Positions
 from tvmops.runtime.library import Kernel
@@ -26,6 +27,7 @@ class Operator(Differentiable[P]):
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature)
         self._plans: dict[Hashable, Plan] = {}
+        self._shortcuts: dict[Hashable, Any] = {}  # See pytorch/shortcuts.py.
 
     def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
         raise NotImplementedError
@@ -75,10 +77,23 @@ class Operator(Differentiable[P]):
             upstream, kind = accept_upstream(self.__name__, given, place)
             wider = kind is not None and kind != plan.upstream_dtype
             if wider and version is not None and version == self._version():
-                return self._gradients(place, kept, options, wrt, upstream)
-            return self._differentiate(place, plan, kept, upstream, None, None)
+                return self._pull(
+                    place, self._plan(place, kept, wrt, options, kind), kept, upstream
+                )
+            return self._pull(place, plan, kept, upstream)
 
         return self._evaluate(place, arrays, options), backward
+
+    def _pull(self, place: Place, plan: Plan, arrays: Arrays, given: Any) -> tuple[Any, ...]:
+        """Return the gradients by an earlier plan. The inputs may have changed."""
+        for name, array in self._named(arrays).items():
+            if accept(self.__name__, name, array, place).shape != plan.shapes[name]:
+                raise InvalidArgumentError(
+                    f"{self.__name__}: {name} has shape {tuple(array.shape)}, but had shape "
+                    f"{plan.shapes[name]} in the forward pass."
+                )
+        upstream, _ = accept_upstream(self.__name__, given, place)
+        return self._differentiate(place, plan, arrays, upstream, None, None)
 
     def _kept(self, place: Place, arrays: Arrays, options: Options) -> Arrays:
         clean = _clean(place, self._plan(place, arrays, (), options), arrays)

@@ -26,6 +26,7 @@ class Plan:
     run: Run
     variant: Variant  # The kernel's own.
     options: dict[str, Any]
+    shapes: dict[str, Shape]
     sizes: Sizes
     dtypes: tuple[np.dtype | None, ...]  # The type in which the kernel reads each input.
     stand_ins: tuple[tuple[Shape, float, np.dtype] | None, ...]  # What fills an input left out.
@@ -94,6 +95,7 @@ def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
         kernel.prepare(signature, _scalars(signature, sizes, options)),
         variant,
         options,
+        asked.shapes,
         sizes,
         tuple(numpy_type(types[s.name]) if s.name in types else None for s in signature.inputs),
         tuple(

@@ -37,6 +37,15 @@ def best(
     return None
 
 
+def stale(
+    operator: str, identity: Identity, target: str, variant: Variant, folders: Sequence[Path]
+) -> list[Record]:
+    """Return the winners for a variant that were measured for another declaration."""
+    results = (record for folder in folders for record in _results(folder, target, operator))
+    winners = (record for record in results if record.won and record.subject.variant == variant)
+    return [record for record in winners if record.subject.declaration != identity(variant)]
+
+
 def in_use(
     operator: str,
     identity: Identity,

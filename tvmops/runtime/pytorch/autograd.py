@@ -8,25 +8,46 @@ from torch.autograd import forward_ad
 
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.differentiable import Differentiable
+from tvmops.runtime.operator import Operator
 from tvmops.runtime.pytorch import graphs
 from tvmops.runtime.pytorch.final import final
+from tvmops.runtime.pytorch.shortcuts import PLAIN, keep
 
 
 def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if graphs.is_traced(args, kwargs):
+    if graphs.is_watched():
         return graphs.call(operator, args, kwargs)
+    key, values = None, (*args, *kwargs.values())
+    if isinstance(operator, Operator) and forward_ad._current_level < 0:
+        try:
+            facts = [(v.shape, v.dtype, v.requires_grad) if type(v) in PLAIN else v for v in values]
+            key = (
+                operator._version(),
+                torch.is_grad_enabled(),
+                *kwargs,
+                *map(type, values),
+                *facts,
+            )
+            shortcut = operator._shortcuts.get(key)
+        except (TypeError, RuntimeError):  # An argument is a list, or a nested tensor.
+            key = shortcut = None
+        if shortcut and (result := shortcut.call(values)) is not None:
+            return result
+    if graphs.has_wrapper(values):
+        return graphs.call(operator, args, kwargs)
+
     place, arrays = operator._bind(args, kwargs)
     if forward_ad._current_level >= 0:
         _refuse_tangents(operator.__name__, arrays)
-    if narrowed := operator._autocast():
-        arrays = graphs.autocast(arrays, narrowed)
-    if torch.is_grad_enabled():
-        wrt = tuple(
-            [i for i, array in enumerate(arrays) if array is not None and array.requires_grad]
-        )
-        if wrt:
-            return Tvmops.apply((operator, place, kwargs, wrt), *arrays)
-    return operator._evaluate(place, arrays, kwargs)
+    arrays = graphs.autocast(arrays, operator._autocast())
+    tracked = (i for i, array in enumerate(arrays) if array is not None and array.requires_grad)
+    if wrt := tuple(tracked) if torch.is_grad_enabled() else ():
+        result = Tvmops.apply((operator, place, kwargs, wrt), *arrays)
+    else:
+        result = operator._evaluate(place, arrays, kwargs)
+    if key and key[0] is not None and place.gpu is None:
+        keep(operator, key, values, arrays, kwargs, wrt)
+    return result
 
 
 class Tvmops(torch.autograd.Function):

@@ -9,6 +9,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.options import check_names
@@ -20,16 +22,14 @@ Args = tuple[Any, ...]
 Subject = Any
 
 
-def is_traced(args: Args, kwargs: dict[str, Any]) -> bool:
+def is_watched() -> bool:
     """Tell whether something watches the dispatcher, which a direct call of a kernel would skip."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
-        return True
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, torch.Tensor) and (value.is_meta or is_wrapper(value)):
-            return True
-    return False
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing()
+
+
+def has_wrapper(values: Args) -> bool:
+    """Tell whether a tensor has no data of its own, so that only the dispatcher can handle it."""
+    return any(isinstance(v, torch.Tensor) and (v.is_meta or is_wrapper(v)) for v in values)
 
 
 def call(subject: Subject, args: Args, kwargs: dict[str, Any]) -> Any:

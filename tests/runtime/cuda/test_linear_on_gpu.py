@@ -1,0 +1,63 @@
+"""linear_cross_entropy's path for a GPU, with the emulator and host tensors in place of one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch_cases import gradients, labels_for, randn
+
+import tvmops
+from tvmops.runtime.linear.products import TorchProducts
+
+
+@pytest.fixture
+def operands(emulator, torch_on, monkeypatch):
+    """The types that are multiplied. The CPU lacks `out_dtype`, so here they are widened."""
+    seen, addmm = set(), torch.addmm
+
+    def widening(start, a, b, *, beta, out, out_dtype=None):
+        assert a.dtype == b.dtype and out.dtype == (out_dtype or a.dtype)
+        seen.add(a.dtype)
+        return addmm(start, a.float(), b.float(), beta=beta, out=out)
+
+    torch_on(emulator, 0)
+    monkeypatch.setattr(torch, "addmm", widening)
+    return seen
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_it_never_waits_and_multiplies_in_the_inputs_type(operands, dtype, reduction, monkeypatch):
+    hidden, matrix = randn(8, 5).to(dtype), randn(37, 5, seed=1).to(dtype)
+    labels, options = labels_for(8), {"weight": 100 * randn(37).exp(), "reduction": reduction}
+    expected = gradients(
+        lambda h, m: F.cross_entropy(h.float() @ m.float().T, labels, **options), hidden, matrix
+    )
+    hidden[labels < 0] = torch.nan
+    with monkeypatch.context() as patch:
+        for name in ("item", "cpu", "numpy", "tolist", "nonzero", "__bool__", "__float__"):
+            patch.setattr(torch.Tensor, name, lambda *_: pytest.fail("this would wait"))
+        found = gradients(
+            lambda h, m: tvmops.linear_cross_entropy(h, m, labels, chunk_bytes=1200, **options),
+            hidden,
+            matrix,
+        )
+    assert operands == {dtype}
+    assert_close(found[0], expected[0])
+    for ours, theirs in zip(found[1], expected[1], strict=True):
+        limit = max(2 * torch.finfo(dtype).eps, 1e-5) * theirs.abs().max().item()
+        assert_close(ours, theirs, rtol=0, atol=limit)
+
+
+def test_small_probabilities_survive_float16_operands(operands):
+    hidden, matrix = torch.ones(400, 1).half(), torch.tensor([[0.0], [-16.0]]).half()
+    _, gradient = tvmops.linear_cross_entropy.value_and_grad(
+        hidden, matrix, torch.zeros(400, dtype=torch.int64), wrt="matrix", upstream=2.0**16
+    )
+    assert gradient[1].item() == pytest.approx(2**16 * torch.e**-16, rel=2e-3)
+
+
+def test_pytorch_accepts_the_call_of_the_widening_product():
+    out = torch.empty(4, 4, device="meta")
+    TorchProducts(None, None).multiply(out, out.half(), out.half(), True)
+    assert out.dtype == torch.float32

@@ -1,0 +1,149 @@
+"""Repeats a small call on clean CPU tensors with as little Python as possible.
+
+The general path takes several times as long as such a kernel, so the outcome of its checks is kept.
+Anything unusual, a fault in the data too, goes back to that path.
+"""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from tvmops.runtime.arrays import HOST, HUGE_PAGES_FROM, address
+from tvmops.runtime.differentiable import Arrays, Options, Positions
+from tvmops.runtime.operator import PLANS_KEPT, Operator
+from tvmops.runtime.place import Shape
+from tvmops.runtime.plan import Plan
+from tvmops.runtime.pytorch.final import final
+from tvmops.runtime.pytorch.places import HOST_TENSORS, HostTensors, numpy_dtype, torch_dtype
+from tvmops.runtime.signature import RESULT, TOTAL, UPSTREAM, gradient_slot
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_ONE_THREAD_UP_TO = 1 << 12  # Elements, for which even asking for the thread count shows.
+
+
+class _OneThread(HostTensors):
+    def thread_count(self) -> int:
+        return 1
+
+
+class Shortcut:
+    """Both passes of one kind of call. `sources` has each given input's place in the call."""
+
+    def __init__(
+        self, operator: Operator[...], plans: Sequence[Plan], arrays: Arrays, sources: Sequence[int]
+    ) -> None:
+        self.operator, (self.forward, self.backward), self.sources = operator, plans, sources
+        self.given = [position for position, array in enumerate(arrays) if array is not None]
+        tiny = max(arrays[position].numel() for position in self.given) <= _ONE_THREAD_UP_TO
+        self.place = _OneThread() if tiny else HOST_TENSORS
+        slot = operator._signature.call_slots.index
+        self.blank = [0] * len(operator._signature.call_slots)
+        self.result_slot = slot(TOTAL if self.forward.reduced else RESULT)
+        self.upstream_slot = slot(UPSTREAM)
+        self.new_result = _maker(self.forward.result_shape, torch_dtype(self.forward.result_dtype))
+        self.ones = address(HOST.repeated(1.0, self.backward.upstream_dtype))
+        # For each gradient: its place among what autograd expects, its slot, and its maker.
+        self.wanted = [
+            (
+                1 + self.given.index(position),
+                slot(gradient_slot(operator._names[position])),
+                _maker(tuple(arrays[position].shape), arrays[position].dtype),
+            )
+            for position in self.backward.wrt
+        ]
+
+    def call(self, values: Sequence[Any]) -> Any:
+        """Return the result, or None if the general path must take over."""
+        words, tensors, starts = self.blank.copy(), [], []
+        try:
+            for slot, source in zip(self.given, self.sources, strict=True):
+                tensor = values[source]
+                words[slot] = start = tensor.data_ptr()
+                clean = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+                if not (clean and start) or start % tensor.itemsize:
+                    return None
+                tensors.append(tensor)
+                starts.append(start)
+        except RuntimeError:  # It is sparse, or has no memory.
+            return None
+        result = self.new_result()
+        words[self.result_slot] = result.data_ptr()
+        if self.forward.run(self.place, words):
+            return None
+        words[self.result_slot] = 0
+        return _record((result, self, words, starts), *tensors) if self.wanted else result
+
+    def general_gradients(self, tensors: Sequence[Any], upstream: Any) -> tuple[Any, ...]:
+        arrays = list(
+            map(dict(zip(self.given, tensors, strict=True)).get, range(self.upstream_slot))
+        )
+        return self.operator._pull(HOST_TENSORS, self.backward, arrays, upstream)
+
+
+class TvmopsSmall(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, done: tuple[Any, ...], *tensors: Any) -> Any:
+        context.call = done[1:]
+        context.save_for_backward(*tensors)
+        return done[0]
+
+    @staticmethod
+    def backward(context: Any, upstream: Any) -> tuple[Any, ...]:
+        (shortcut, words, starts), tensors = context.call, context.saved_tensors
+        found = [None] * (1 + len(tensors))
+        usual = type(upstream) is torch.Tensor and not torch.is_grad_enabled()
+        if usual and list(map(torch.Tensor.data_ptr, tensors)) == starts:
+            words, at = words.copy(), shortcut.upstream_slot
+            if not upstream.ndim:
+                words[at] = shortcut.ones if upstream.item() == 1 else 0
+            elif upstream.is_contiguous() and not upstream.is_neg():
+                words[at : at + 2] = upstream.data_ptr(), 1
+            for place, slot, new in shortcut.wanted:
+                found[place] = gradient = new()
+                words[slot] = gradient.data_ptr()
+            if words[at] and not shortcut.backward.run(shortcut.place, words):
+                return tuple(found)
+        general = final(shortcut.operator.__name__, shortcut.general_gradients, tensors, upstream)
+        for (place, _, _), gradient in zip(shortcut.wanted, general, strict=True):
+            found[place] = gradient
+        return tuple(found)
+
+
+# Both passes skip PyTorch's layers of Python, which are for torch.func and for other spellings.
+TvmopsSmall._backward_cls.apply = TvmopsSmall.backward
+_record = super(torch.autograd.Function, TvmopsSmall).apply
+
+
+def keep(
+    operator: Any,
+    key: Hashable,
+    values: Sequence[Any],
+    arrays: Arrays,
+    options: Options,
+    wrt: Positions,
+) -> None:
+    """After a call has succeeded, make its shortcut if the kernels read the tensors as they are."""
+    given = [array for array in arrays if array is not None]
+    if key in operator._shortcuts or any(array.nbytes >= HUGE_PAGES_FROM for array in given):
+        return
+    sources = [
+        i for a in given for i, value in enumerate(values) if value is a and type(a) in PLAIN
+    ]
+    plans = [operator._plan(HOST_TENSORS, arrays, positions, options) for positions in ((), wrt)]
+    types = tuple(array if array is None else numpy_dtype(array.dtype) for array in arrays)
+    direct = all(plan.dtypes == types and not any(plan.stand_ins) for plan in plans)
+    result_bytes = math.prod(plans[0].result_shape) * plans[0].result_dtype.itemsize
+    if direct and len(sources) == len(given) and 0 < result_bytes < HUGE_PAGES_FROM:
+        if len(operator._shortcuts) >= PLANS_KEPT:
+            operator._shortcuts.clear()
+        operator._shortcuts[key] = Shortcut(operator, plans, arrays, sources)
+
+
+def _maker(shape: Shape, dtype: Any) -> Any:
+    """Return a function that makes an empty tensor. A model is quicker to read than arguments."""
+    with torch.inference_mode(False):
+        model = torch.empty((), dtype=dtype, device=HOST_TENSORS.device).expand(shape)
+    return functools.partial(torch.empty_like, model, memory_format=torch.contiguous_format)
