@@ -116,6 +116,13 @@ def test_the_further_options():
     assert_close(gradients(module, x, labels), gradients(expected, x))
 
 
+def test_an_option_in_a_tensor_is_read_at_each_call():
+    x, labels, smoothing = randn(6, 37), labels_for(6), torch.tensor(0.0)
+    for _ in range(3):
+        options = {"label_smoothing": smoothing.add_(0.25)}
+        assert_close(cross_entropy(x, labels, **options), F.cross_entropy(x, labels, **options))
+
+
 def test_the_deliberate_differences():
     x, ignored = randn(2, 3), torch.full((2,), -100)
     assert F.cross_entropy(x, ignored).isnan()

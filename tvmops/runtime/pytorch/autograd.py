@@ -37,6 +37,9 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str,
         return graphs.call(operator, args, kwargs)
 
     place, arrays = operator._bind(args, kwargs)
+    for name, value in kwargs.items():  # As in PyTorch's functions, a tensor may give an option.
+        if isinstance(value, torch.Tensor) and not (value.ndim or value.requires_grad):
+            kwargs[name], key = value.item(), None
     if forward_ad._current_level >= 0:
         _refuse_tangents(operator.__name__, arrays)
     arrays = graphs.autocast(arrays, operator._autocast())
