@@ -49,7 +49,7 @@ def clone(tmp_path):
     clone, ignore = tmp_path / "clone", shutil.ignore_patterns("__pycache__")
     for name in SOURCES:
         shutil.copytree(ROOT / name, clone / name, symlinks=True, ignore=ignore)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, clone)
     return clone
 

@@ -1,10 +1,13 @@
 """Putting a bundle in a folder that holds another, while others build, load or are killed."""
 
+import errno
 import hashlib
 import itertools
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from old_files import BUNDLE, runs_here
@@ -88,6 +91,14 @@ def test_the_folder_is_a_bundle_at_each_step_and_the_next_build_tidies_it(folder
     assert {hasattr(tvmops.load(copy), "picked") for copy in copies} == {True, False}
     assert any(name.endswith(".partial") for copy in copies for name in names(copy))
     assert all(publish(copy, 2) == names(copy) for copy in copies)
+
+
+def test_a_disk_that_fills_before_the_manifest_is_left_as_it_was(folder, monkeypatch):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=[None, full]))
+    with pytest.raises(tvmops.InvalidArgumentError, match=r"cannot be written \(No space"):
+        publish(folder, 1)
+    assert names(folder) == names(BUNDLE) and manifest.read(folder / "manifest.json") == OLD
 
 
 def test_builds_into_one_folder_take_turns(folder):

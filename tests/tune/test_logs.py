@@ -60,6 +60,8 @@ def altered(**fields):
         (altered(format=2), "format 2"),
         (altered(format=0), "no format 0"),
         (altered(declaration=""), "is empty"),
+        (altered(date="yesterday"), "its date is 'yesterday'"),
+        (altered(kind="Winner"), "one of trial, winner, no gain"),
         (altered(times=[0]), "positive"),
         (altered(times=[10**400]), "positive"),
         (altered(times=[float("nan")]), "positive"),
@@ -105,6 +107,11 @@ def test_a_file_that_is_no_log_gets_few_warnings(tmp_path):
     (path := tmp_path / "log.jsonl").write_text("some,other,table\n" * 5000)
     _, said = read(path)
     assert len(said) == logs.MOST_WARNINGS + 1 and "in all, 5000 records" in said[-1]
+
+
+def test_a_date_in_another_zone_is_the_same_date():
+    dates = "2026-03-01T00:30:00+00:00", "2026-02-28 19:00:00-0530", "2026-03-01T00:30:00Z"
+    assert {records.parse(altered(date=date).decode()).date for date in dates} == {dates[0]}
 
 
 def test_utf_16_gets_one_warning(tmp_path):

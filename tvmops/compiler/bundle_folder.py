@@ -55,12 +55,23 @@ def publish(folder: Path, contents: Manifest, files: Mapping[str, bytes]) -> Non
                 earlier = [
                     listed.file for listed in manifest.read(folder / manifest.FILE_NAME).files
                 ]
-            for name, data in {**files, manifest.FILE_NAME: text}.items():
-                write_atomically(folder / name, data)
+            _write_all(folder, {**files, manifest.FILE_NAME: text})
             for path in folder.iterdir():
                 with contextlib.suppress(OSError):  # The new bundle is whole all the same.
                     if path.name not in files and _is_left_over(path, earlier):
                         path.unlink()
+
+
+def _write_all(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write the files in order. If the disk fills, give back the room that the new ones took."""
+    new = [folder / name for name in files if not (folder / name).exists()]
+    try:
+        for name, data in files.items():
+            write_atomically(folder / name, data)
+    except OSError:
+        for path in new:
+            path.unlink(missing_ok=True)
+        raise
 
 
 def _is_own_manifest(path: Path) -> bool:

@@ -32,6 +32,8 @@ def check_signature(signature: Signature) -> None:
     require(all(map(str.isidentifier, names)), f"a parameter of {name} has no valid name")
     _ = signature.python  # It raises ValueError for parameters that no function could have.
     for spec in inputs:
+        is_extra = spec.optional and spec.keyword
+        require(is_extra or not spec.neutral, f"{spec.name} cannot have a neutral value")
         stars = sum(axis.startswith("*") for axis in spec.axes)
         valid = (
             all(map(is_axis, spec.axes)) and stars <= 1 and not (spec.loose and len(spec.axes) != 1)
@@ -45,6 +47,9 @@ def check_signature(signature: Signature) -> None:
     for option in signature.options:
         if option.kind in ("axis", "reduction"):
             require(option.name == option.kind, f"{option.name} cannot be the {option.kind}")
+        for limit in option.low, option.high:
+            fits = not isinstance(limit, int) or abs(limit) < 2**63
+            require(fits, f"{option.name} has a wrong range")
         if option.at_most is not None:
             require({option.name, option.at_most} <= numbers, f"{option.name} has a wrong limit")
         if not option.required:
@@ -74,15 +79,25 @@ def check_kernel(signature: Signature, variant: Variant) -> None:
         integers = {option.name for option in signature.options if option.kind == "int"}
         arguments = {*map(size_slot, signature.axes), INNER, *integers}
         require(
-            all(a in signature.axes or _is_formula(a, arguments) for a in variant.outline.result)
+            all(a in signature.axes or _is_size(a, arguments) for a in variant.outline.result)
             and all(b.source is None or b.source in types for b in variant.outline.bounds),
             f"a kernel of {signature.name} has a wrong outline",
         )
 
 
+def _is_size(formula: Any, arguments: set[str]) -> bool:
+    return _is_formula(formula, arguments) and not (isinstance(formula, int) and formula < 0)
+
+
 def _is_formula(formula: Any, arguments: set[str]) -> bool:
-    if not isinstance(formula, list):
-        return formula in arguments if isinstance(formula, str) else isinstance(formula, int)
-    return any(
-        formula[:1] == [name] and len(formula) == 1 + _OPERANDS.get(name, 2) for name in OPERATIONS
-    ) and all(_is_formula(operand, arguments) for operand in formula[1:])
+    match formula:
+        case str():
+            return formula in arguments
+        case int():
+            return type(formula) is int and -(2**63) <= formula < 2**63
+        case ["div" | "mod", _, 0]:
+            return False
+        case [str(name), *operands] if name in OPERATIONS:
+            complete = len(operands) == _OPERANDS.get(name, 2)
+            return complete and all(_is_formula(operand, arguments) for operand in operands)
+    return False

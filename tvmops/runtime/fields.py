@@ -21,7 +21,9 @@ def read(kind: Any, value: Any, name: str) -> Any:
         *others, last = sorted(members, key=lambda member: member not in _TYPES)
         plain = any(type(value) in _TYPES[member] for member in others)
         return value if plain else read(last, value, name)
-    if origin is Literal and type(value) is str and value in members:
+    if origin is Literal and type(value) is str:
+        if value not in members:
+            raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(members)}")
         return value
     if origin is tuple and type(value) is list:
         kinds = members[:1] * len(value) if members[-1] is ... else members

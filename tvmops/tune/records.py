@@ -1,5 +1,6 @@
 """One line of a tuning log: what was measured, on what, and how it went."""
 
+import datetime
 import hashlib
 import json
 import statistics
@@ -142,7 +143,7 @@ def parse(line: str) -> Record:
         default_times,
         field(data, "hardware", dict[str, str | int]),
         field(data, "versions", dict[str, str]),
-        field(data, "date", str),
+        _in_utc(field(data, "date", str)),
         final=kind != "trial",
         won=kind == "winner",
         problem=field(data, "problem", str),
@@ -161,3 +162,12 @@ def _subject(data: Any, work: Any) -> Subject:
     require(fewest <= extent.rows <= most, "its rows are outside its row_range")
     options = field(work, "options", str)
     return Subject(names[0], names[1], names[2], variant, shape, options, extent, (fewest, most))
+
+
+def _in_utc(date: str) -> str:
+    """Dates are compared as text, to find the latest result."""
+    try:
+        time = datetime.datetime.fromisoformat(date)
+        return time.astimezone(datetime.UTC).isoformat() if time.tzinfo else date
+    except (ValueError, OverflowError):
+        raise ValueError(f"its date is {date!r}, but must be as in 2026-12-25T16:45:47Z") from None
