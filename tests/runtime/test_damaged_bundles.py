@@ -145,7 +145,7 @@ def test_any_bytes_give_the_same_manifest_or_a_reason(text):
 @given(mutated(json.loads(TEXT)))
 def test_any_field_under_a_right_checksum_gives_a_result_or_our_error(folder, monkeypatch, content):
     # No reader can tell that a manifest lies about native code, so none is run.
-    monkeypatch.setattr(CpuKernel, "run", lambda *_: 0)
+    monkeypatch.setattr(CpuKernel, "prepare", lambda *_: lambda *_: 0)
     (folder / "manifest.json").write_bytes(sealed(content))
     try:
         kernels = tvmops.load(folder)
