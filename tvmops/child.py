@@ -1,22 +1,24 @@
-"""A Python process that answers pickled requests, as its parent holds it and from the inside."""
+"""The processes that tvmops starts, and that end with it: Python helpers, and compilers."""
 
 import contextlib
+import importlib
 import os
 import pickle
-import queue
 import select
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO, NoReturn
 
 from tvmops.errors import Error
 
-_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from {} import serve; serve()"
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from tvmops.child import main; main({!r})"
 TICK_SECONDS = 0.05  # How soon a wait notices that it is no longer wanted.
+
+_is_child = False
 
 
 class Ended(Exception):
@@ -32,7 +34,7 @@ class Cancelled(Exception):
 
 
 class Child:
-    """Runs a module's `serve`. Close it after use. If the parent is killed, its input ends."""
+    """Runs a module's `serve`. Close it after use. If the parent is killed, it ends by itself."""
 
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
         # In a process group of its own, Ctrl-C reaches only the parent, and the compilers that
@@ -53,6 +55,17 @@ class Child:
         except BrokenPipeError:
             raise self._ended() from None
 
+    def wait(self, seconds: float, cancelled: Callable[[], bool] = lambda: False) -> None:
+        """Return once the answer has come. After TimeoutError or Cancelled it is still due."""
+        limit, answers = time.monotonic() + seconds, select.poll()
+        assert self._process.stdout
+        answers.register(self._process.stdout, select.POLLIN)
+        while not answers.poll(1000 * TICK_SECONDS):
+            if cancelled():
+                raise Cancelled
+            if time.monotonic() > limit and not answers.poll(0):
+                raise TimeoutError
+
     def receive(self) -> Any:
         assert self._process.stdout
         try:
@@ -64,48 +77,84 @@ class Child:
         return answer
 
     def ask(self, request: object, seconds: float, cancelled: Callable[[], bool]) -> Any:
-        """Return the answer. After TimeoutError or Cancelled it is still due, so close this."""
         self.send(request)
-        limit, answers = time.monotonic() + seconds, select.poll()
-        assert self._process.stdout
-        answers.register(self._process.stdout, select.POLLIN)
-        while not answers.poll(1000 * TICK_SECONDS):
-            if cancelled():
-                raise Cancelled
-            if time.monotonic() > limit and not answers.poll(0):
-                raise TimeoutError
+        self.wait(seconds, cancelled)
         return self.receive()
 
+    def kill(self) -> None:
+        """End it and all that it has started. Another thread may be waiting for its answer."""
+        _kill_group(self._process.pid)
+
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.communicate()
+        with contextlib.suppress(BrokenPipeError), self._process:  # This closes the pipes.
+            self.kill()
 
     def _ended(self) -> Exception:
         return Ended(self._process.wait())
 
 
-def answer_requests(answer: Callable[[Any], object]) -> None:
-    """Be the child. It ends as soon as its input does, even while `answer` hangs in C code."""
-    answers = os.fdopen(os.dup(1), "wb")
+def run_tool(command: Sequence[str], text: str = "") -> subprocess.CompletedProcess[str]:
+    """Run a compiler with `text` as its input. An interrupt also ends the passes that it starts."""
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        process_group=None if _is_child else 0,  # A child's group is ended as a whole.
+    ) as tool:
+        try:
+            printed = tool.communicate(text)
+        except BaseException:
+            _kill_group(tool.pid)
+            raise
+    return subprocess.CompletedProcess(command, tool.returncode, *printed)
+
+
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def main(module: str) -> None:
+    """Be the child. It ends as soon as its parent does, even while it hangs in C code."""
+    global _is_child
+    _is_child = True
+
+    def watch() -> None:
+        hang_up = select.poll()
+        hang_up.register(0, select.POLLHUP)
+        hang_up.poll()
+        _end()
+
+    threading.Thread(target=watch, daemon=True).start()
+    importlib.import_module(module).serve()
+
+
+def answer_requests(answer: Callable[[Any], object]) -> NoReturn:
+    """Send the parent what `answer` returns for each of its requests, or the Error it raises."""
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not get among the answers.
-    requests: queue.SimpleQueue[object] = queue.SimpleQueue()
-
-    def read() -> None:
-        stream = os.fdopen(0, "rb")
-        with contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                requests.put(pickle.load(stream))
-        os._exit(0)
-
-    threading.Thread(target=read, daemon=True).start()
     while True:
         try:
-            result = answer(requests.get())
+            result = answer(_next(requests))
         except Error as error:
             result = error
         try:
-            answers.write(pickle.dumps(result))
+            pickle.dump(result, answers, pickle.HIGHEST_PROTOCOL)
             answers.flush()
         except BrokenPipeError:
-            os._exit(0)
+            _end()
+        del result  # It may be large, and the next request may measure memory.
+
+
+def _next(requests: BinaryIO) -> object:
+    try:
+        return pickle.load(requests)
+    except (EOFError, pickle.UnpicklingError):
+        _end()
+
+
+def _end() -> NoReturn:
+    _kill_group(os.getpid())
+    os._exit(0)

@@ -67,6 +67,6 @@ def _answers(workers: Sequence[Worker], task: Task) -> Iterator[Any]:
     groups = [workers] if task.workload.device == "cpu" else [[worker] for worker in workers]
     for group in groups:
         for worker in group:
-            worker.send(task)
+            worker.send((worker.contender, task))
         for worker in group:
             yield worker.receive()

@@ -2,10 +2,7 @@
 
 import gc
 import importlib.util
-import os
-import pickle
 import pkgutil
-import signal
 import statistics
 import time
 from dataclasses import dataclass
@@ -15,6 +12,7 @@ import numpy as np
 from tvmops.bench.contenders import COPY, OURS, Contender
 from tvmops.bench.memory import extra_share
 from tvmops.bench.task import Call, Task
+from tvmops.child import answer_requests
 from tvmops.errors import Error, UnsupportedError
 
 MEMORY = "memory"
@@ -29,27 +27,21 @@ class Absent:
 
 
 def serve() -> None:
-    """Answer a `Task` with its results, seconds with a time, and `MEMORY` with a share."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly if the coordinator is gone.
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a library prints must not get among the answers.
-    requests = os.fdopen(0, "rb")
-    contender, call = pickle.load(requests), None
-    while requests.peek(1):
-        request = pickle.load(requests)
-        answer: object
-        if isinstance(request, Task):
+    """Answer a contender's task with results, seconds with a time, and `MEMORY` with a share."""
+    call: Call | None = None
+
+    def answer(request: tuple[Contender, Task] | float | str) -> object:
+        nonlocal call
+        if isinstance(request, tuple):
             call = None  # The last workload's arrays go before the next one's come.
-            call, answer = _prepare(contender, request)
-        elif request == MEMORY:
-            assert call
-            answer = extra_share(call)
-        else:
-            assert call
-            answer = call.timer(request) if call.timer else median_seconds(call, request)
-        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()
-        del answer
+            call, results = _prepare(*request)
+            return results
+        assert call
+        if isinstance(request, str):
+            return extra_share(call)
+        return call.timer(request) if call.timer else median_seconds(call, request)
+
+    answer_requests(answer)
 
 
 def _prepare(

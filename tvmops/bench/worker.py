@@ -14,7 +14,6 @@ class Worker(Child):
         self.contender = contender
         counts = dict.fromkeys(("OMP_NUM_THREADS", "TVM_NUM_THREADS"), str(threads))
         super().__init__("tvmops.bench.serve", {**counts, **contender.environment})
-        self.send(contender)
 
     def _ended(self) -> UnavailableError:
         return UnavailableError(

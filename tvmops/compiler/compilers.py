@@ -5,13 +5,8 @@ keeps TVM's 200 MB out of a process that only calls operators, and a crash out o
 """
 
 import contextlib
-import io
 import math
-import os
-import pickle
 import queue
-import select
-import subprocess
 import sys
 import tempfile
 import threading
@@ -19,8 +14,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
+from tvmops.child import Child, Ended, answer_requests
 from tvmops.compiler import nvcc
 from tvmops.compiler.jobs import Job, link
 from tvmops.compiler.toolchain import check_c_compiler, check_tvm, import_tvm
@@ -28,12 +24,8 @@ from tvmops.errors import Error, UnavailableError
 from tvmops.runtime.cuda.gpu import EMULATED
 from tvmops.runtime.threads import usable_cores
 
-T = TypeVar("T")
 JOBS_PER_HELPER = 4  # Fewer do not repay a helper's start.
 MOST_HELPERS = 16
-_HELPER = (
-    "import sys; sys.path[:] = sys.argv[1:]; from tvmops.compiler.compilers import serve; serve()"
-)
 
 
 def check_tools(jobs: Sequence[Job]) -> None:
@@ -57,7 +49,7 @@ def compile_all(
             done(job)
         return
     with Compilers(count) as compilers:
-        for job, error in compilers.each(jobs, folder, lambda job: None):
+        for job, error in compilers.each(jobs, folder):
             if error:
                 raise error
             done(job)
@@ -83,22 +75,21 @@ class Compilers:
             helper.stop()
         self._threads.shutdown()
         for helper in self._helpers:
-            helper.process.communicate()
+            helper.close()
 
     def each(
-        self,
-        jobs: Sequence[Job],
-        folder: Path,
-        then: Callable[[Job], T],
-        deadline: float = math.inf,
-    ) -> Iterator[tuple[Job, T | Error]]:
-        """Yield what `then` makes of each compiled job, or its error. Late jobs are left out."""
+        self, jobs: Sequence[Job], folder: Path, deadline: float = math.inf, linked: bool = False
+    ) -> Iterator[tuple[Job, Error | None]]:
+        """Yield each job once it is compiled, with its error if any. Late jobs are left out.
 
-        def work(job: Job) -> T | Error:
+        If `linked`, each also becomes a module, whose file is named by its symbol.
+        """
+
+        def work(job: Job) -> Error | None:
             helper = self._idle.get()
             try:
-                helper.compile(job, folder, deadline)
-                return then(job)
+                helper.compile(job, folder, linked, deadline)
+                return None
             except Error as error:
                 return error
             finally:
@@ -112,70 +103,51 @@ class Compilers:
     def modules(self, jobs: Sequence[Job], deadline: float) -> list[tuple[Job, bytes | Error]]:
         """Return each job as a module of its own, in order."""
         with tempfile.TemporaryDirectory(prefix="tvmops-", ignore_cleanup_errors=True) as name:
-
-            def linked(job: Job) -> bytes:
-                link(job.name, [job], Path(name), path := Path(name, job.symbol))
-                return path.read_bytes()
-
-            found = dict(self.each(jobs, Path(name), linked, deadline))
+            found = {
+                job: error or Path(name, job.symbol).read_bytes()
+                for job, error in self.each(jobs, Path(name), deadline, linked=True)
+            }
         return [(job, found[job]) for job in jobs if job in found]
 
 
 class _Helper:
-    def __init__(self) -> None:
-        self._stopped, self._owed = False, 0
-        self._start()
+    """A compiling process, which is replaced if it crashes."""
 
-    def _start(self) -> None:
-        command = [sys.executable, "-c", _HELPER, *map(str, sys.path)]
-        # In its own process group, Ctrl-C reaches only the parent. A helper ends with its input.
-        self.process = subprocess.Popen(
-            command,
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+    def __init__(self) -> None:
+        self._child, self._owes, self._stopped = Child(__name__, {}), False, False
 
     def stop(self) -> None:
         self._stopped = True
-        self.process.kill()
+        self._child.kill()
 
-    def compile(self, job: Job, folder: Path, deadline: float) -> None:
+    def close(self) -> None:
+        self._child.close()
+
+    def compile(self, job: Job, folder: Path, linked: bool, deadline: float) -> None:
         """Raise the job's error, or TimeoutError at the deadline. A late answer is dropped."""
         try:
-            while self._owed:
-                self._answer(deadline)
+            if self._owes:
+                with contextlib.suppress(Error):
+                    self._answer(deadline)
             if time.monotonic() >= deadline:
                 raise TimeoutError
-            assert self.process.stdin
-            request = memoryview(pickle.dumps((job, folder)))
-            while request:
-                request = request[self.process.stdin.write(request) :]
-            self._owed += 1
-            error = self._answer(deadline)
-        except (EOFError, BrokenPipeError):
-            error = UnavailableError(
-                f"{job.name}: the compiler's process ended with status {self.process.wait()}. "
-                "Run `tvmops info` to check the installation."
-            )
-            self._owed = 0
+            self._child.send((job, folder, linked))
+            self._owes = True
+            self._answer(deadline)
+        except Ended as how:
+            self._owes = False
             if not self._stopped:
-                self.process.communicate()
-                self._start()
-        if error:
-            raise error
+                self._child.close()
+                self._child = Child(__name__, {})
+            raise UnavailableError(
+                f"{job.name}: the compiler's process ended with {how}. Run `tvmops info` to check "
+                "the installation."
+            ) from None
 
-    def _answer(self, deadline: float) -> Error | None:
-        assert self.process.stdout
-        poll = select.poll()
-        poll.register(self.process.stdout, select.POLLIN)
-        if not poll.poll(
-            None if deadline == math.inf else max(deadline - time.monotonic(), 0) * 1e3
-        ):
-            raise TimeoutError
-        self._owed -= 1
-        return pickle.load(self.process.stdout)
+    def _answer(self, deadline: float) -> None:
+        self._child.wait(deadline - time.monotonic())
+        self._owes = False
+        self._child.receive()
 
 
 _llvm = threading.Lock()  # LLVM's options are global to the process.
@@ -196,20 +168,21 @@ def serve() -> None:
     """Be a helper: compile each job that arrives, and answer with None or the error."""
     for unneeded in ("torch", "ml_dtypes"):
         sys.modules[unneeded] = None  # type: ignore[assignment]
-    answers = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)
-    requests = io.BufferedReader(io.FileIO(0))
     with contextlib.suppress(Error):  # It is raised again for the first job.
         import_tvm()
-    while requests.peek(1):
-        job, folder = pickle.load(requests)
-        error: Error | None = None
+
+    def answer(request: tuple[Job, Path, bool]) -> None:
+        job, folder, linked = request
         try:
             _compile(job, folder)
-        except Error as raised:
-            error = raised
-        except Exception as raised:
-            reason = str(raised).partition("\n")[0]
-            error = UnavailableError(f"{job.name}: the kernel could not be compiled ({reason}).")
-        with contextlib.suppress(BrokenPipeError):
-            answers.write(pickle.dumps(error))
+            if linked:
+                link(job.name, [job], folder, folder / job.symbol)
+        except Error:
+            raise
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise UnavailableError(
+                f"{job.name}: the kernel could not be compiled ({reason})."
+            ) from None
+
+    answer_requests(answer)

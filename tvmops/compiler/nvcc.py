@@ -2,10 +2,10 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
+from tvmops.child import run_tool
 from tvmops.errors import UnavailableError
 from tvmops.runtime.cuda.gpu import capability_of
 
@@ -32,9 +32,7 @@ def check(subject: str) -> str:
 
 def release() -> str:
     """Return the toolkit's version, such as 13.0. A driver must support its major version."""
-    printed = subprocess.run(
-        [check("tvmops"), "--version"], capture_output=True, text=True, check=False
-    ).stdout
+    printed = run_tool([check("tvmops"), "--version"]).stdout
     return printed.partition("release ")[2].partition(",")[0] or "unknown"
 
 
@@ -54,9 +52,7 @@ def run(subject: str, source: str, *flags: str) -> tuple[bytes, str]:
             "-o",
             str(output),
         ]
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", check=False
-        )
+        done = run_tool(command)
         if done.returncode:
             reason = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[0]
             raise UnavailableError(
