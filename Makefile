@@ -7,8 +7,10 @@ GIVEN_BUNDLE := $(if $(filter command line,$(origin BUNDLE)),$(BUNDLE))
 KIT_BUNDLE := $(or $(GIVEN_BUNDLE),build/kit-kernels)
 LOSS := softmax_with_cross_entropy
 DECLARED := rms_norm focal_loss distillation gelu cross_entropy
+# A third worker keeps two cores busy while a test waits for a server or for another's compile.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: demo test test-all bench tuning-logs perplexity gpu-kit
+.PHONY: demo test lint pytest test-all bench tuning-logs perplexity gpu-kit
 
 demo: .venv/base.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE)
@@ -17,14 +19,19 @@ demo: .venv/base.installed
 	@echo "To install PyTorch and JAX and time tvmops beside them, run: make bench"
 
 test: .venv/dev.installed
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy gpu_kit
-	$(BIN)/pytest -n auto --maxprocesses 4 -m "not thorough"
+
+pytest: .venv/dev.installed
+	$(PYTEST) -m "not thorough"
 
 test-all: test
-	$(BIN)/pytest -n auto --maxprocesses 4 -m thorough
+	$(PYTEST) -m thorough
 
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench

@@ -1,6 +1,6 @@
+import functools
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -29,27 +29,58 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _compile_in_process():
-    """With TVM imported, a compile needs no helper process, which saves its start each time."""
+def _compile_cheaply():
+    from savings import compile_once, precompile_headers
+
+    from tvmops.compiler import bundles, cache
     from tvmops.compiler.toolchain import import_tvm
 
-    import_tvm()
+    import_tvm()  # A compile then needs no helper process, which saves its start each time.
+    (store := Path(os.environ["TVMOPS_CACHE_DIR"]) / "store").mkdir(exist_ok=True)
+    precompile_headers(store)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CPLUS_INCLUDE_PATH", str(store), prepend=os.pathsep)
+        for module in bundles, cache:
+            patch.setattr(module, "compile_all", functools.partial(compile_once, store))
+        yield
 
 
 def built(name, *arguments):
     """Return a bundle that the command builds once for the whole run."""
+    from tvmops.cli import app
+
     folder = Path(os.environ["TVMOPS_CACHE_DIR"]) / name
     with filelock.FileLock(folder.with_suffix(".building")):
         if not (folder / "manifest.json").exists():
-            command = [sys.executable, "-m", "tvmops", "build", "-o", folder, *arguments]
-            subprocess.run(command, check=True)
+            assert not app(["build", "-o", str(folder), *arguments], standalone_mode=False)
     return folder
 
 
 @pytest.fixture(scope="session")
-def bundle_folder():
-    """A default bundle of softmax cross-entropy. Copy it before changing it."""
-    return built("bundle", "softmax_with_cross_entropy")
+def bundle_folder(request):
+    """A default bundle of softmax cross-entropy. Copy it before changing it.
+
+    Unless thorough tests run, only the level that `load` picks is whole. A lower one has the
+    float32 kernels, and one that this processor cannot run has a single kernel.
+    """
+    from tvmops.compiler import bundles
+    from tvmops.runtime.processor import runnable_levels
+
+    def needed(*arguments, plan=bundles.plan):
+        jobs = plan(*arguments)
+        runnable = [level for level in runnable_levels() if any(j.level == level for j in jobs)]
+        return [
+            job
+            for job in jobs
+            if job.level == runnable[0]
+            or job.variant == jobs[0].variant
+            or (job.level in runnable and job.variant.types[0][1] == "float32")
+        ]
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(item.get_closest_marker("thorough") for item in request.session.items):
+            patch.setattr(bundles, "plan", needed)
+        return built("bundle", "softmax_with_cross_entropy")
 
 
 @pytest.fixture(scope="session")

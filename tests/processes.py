@@ -11,6 +11,7 @@ import tvmops
 
 PACKAGE = Path(tvmops.__file__).parent
 NO_TVM = "import sys; sys.modules['tvm'] = None"
+NO_TORCH = "import sys; sys.modules['torch'] = None"  # TVM would take seconds to import it.
 COMMAND = "from tvmops.cli import main; sys.argv[1:] = {!r}; main()"
 SMALL_CALL = """
     import numpy as np, tvmops

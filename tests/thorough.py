@@ -5,6 +5,8 @@ Each costs seconds of compiling. Nearly all are one more type, level or seed of 
 
 import re
 
+from tvmops.runtime.processor import runnable_levels
+
 _PATTERNS = (
     r"test_wide_accesses_no_spills_and_no_atomics\[float(16|32|64)-(True|False)-True",
     r"test_wide_accesses_no_spills_and_no_atomics\[bfloat16-False-True",
@@ -32,6 +34,7 @@ _PATTERNS = (
     r"test_a_general_program\[(elementwise|transpose|first column|plain softmax)-",
     r"test_every_option_with_mixed_types\[float32",
     r"test_examples\.py.*emulated cuda\]",
+    rf"test_a_default_bundle_covers_every_option\[(?!{runnable_levels()[0]}-).*-bfloat16-",
 )
 
 

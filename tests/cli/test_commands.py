@@ -1,10 +1,9 @@
 import json
 import shlex
-import subprocess
-import sys
 
 import pytest
 from operators import EXAMPLES
+from processes import COMMAND, NO_TVM, run_python
 
 import tvmops
 from tvmops.check import limits
@@ -77,13 +76,18 @@ def test_check_covers_every_type(command):
     assert all(check["calls"] and 0 < check["error_over_limit"] <= 1 for check in checks)
 
 
-def test_check_of_a_bundle_needs_no_tvm(bundle_folder):
-    code = "import sys; sys.modules['tvm'] = None; from tvmops.cli import main; main()"
-    words = [sys.executable, "-c", code, "check", "--bundle", bundle_folder]
-    done = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert "10 of 10 checks passed on the CPU" in done.stdout
-    assert "Finite differences are skipped" in done.stdout
-    assert "--dtype bfloat16 --dtype float32 --dtype float64`" in done.stdout
+def test_check_of_a_bundle_needs_no_tvm(library_folder):
+    out = run_python(NO_TVM, COMMAND.format(["check", "softmax", f"--bundle={library_folder}"]))
+    assert "1 of 1 checks passed on the CPU" in out
+    assert "Finite differences are skipped" in out
+    assert "--dtype float32 --dtype float64 --target" in out
+
+
+@pytest.mark.thorough
+def test_check_of_a_default_bundle_covers_both_types(command, bundle_folder):
+    status, out, _ = command("check", "--bundle", bundle_folder)
+    assert status == 0 and "10 of 10 checks passed on the CPU" in out
+    assert "--dtype bfloat16 --dtype float32 --dtype float64`" in out
 
 
 def test_a_failed_check_exits_with_1_and_can_be_repeated(command, library_folder, monkeypatch):

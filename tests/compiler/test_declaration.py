@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from processes import run_python
+from processes import NO_TORCH, run_python
 from tvm import te
 
 import tvmops
@@ -205,7 +205,7 @@ def test_an_unchanged_declaration_is_not_traced_again(monkeypatch):
 
 
 def test_a_later_process_compiles_nothing():
-    script = "import sys; sys.modules['torch'] = None" + NOTEBOOK  # TVM then starts sooner.
+    script = NO_TORCH + NOTEBOOK
     script += "print(scaled.value_and_grad([1.0])[1][0])"
     assert run_python(script).strip() == "2.0"
     blocked = "from tvmops.compiler import cache; del cache.compile_all\n"

@@ -34,6 +34,8 @@ LEVELS = [*dict.fromkeys([*X86_LEVELS, *runnable_levels()]), "16 lanes"]
 def scheduled(level):
     if level == "16 lanes":
         return Scheduled(loss, codegen.machine_for(Job(loss, PLAIN, "x86-64-v4")))
+    if level == runnable_levels()[0]:
+        return loss
     if level not in runnable_levels():
         pytest.skip(f"this processor cannot run {level}")
     return Scheduled(loss, codegen.machine_for(Job(loss, PLAIN, level)), level)

@@ -33,7 +33,7 @@ SHAPES = {
     "strided_rows": [((3, 7, 50), 1), ((300, 3), 0), ((2, 65, 2), 1), ((2, 601, 21), 1)],
 }
 EACH_SHAPE = [(rule, *shape) for rule, shapes in SHAPES.items() for shape in shapes]
-ONE_FOR_EACH_RULE = [((5, 2051), -1), ((5, 65539), -1), ((2051, 5), 0)]
+ONE_FOR_EACH_RULE = [((5, 2051), -1), ((3, 65539), -1), ((2051, 5), 0)]
 
 
 def inputs_for(shape, axis=-1, dtype="float32", extra=None):

@@ -26,7 +26,12 @@ def test_wide_accesses_no_spills_and_no_atomics(dtype, soft, every_option):
     source, description = cuda_codegen.source(
         loss._program(variant(dtype, soft, every_option), waits=False)
     )
-    ptx = nvcc.run("test", source, "-ptx", "-arch=compute_80")[0].decode()
+    codes = [
+        "-gencode=arch=compute_80,code=[sm_80,compute_80]",
+        "-gencode=arch=compute_90,code=sm_90",
+    ]
+    binary, report = nvcc.run("test", source, "-fatbin", "--no-compress", *codes, "-Xptxas=-v")
+    ptx = binary[binary.index(b"\n.version ") :].partition(b"\0")[0].decode()
     kernels = dict(re.findall(r"\.entry (\w+)\((.*?)\n}", ptx, re.DOTALL))
     assert kernels.keys() == {step.name for step in description.steps}
     assert not re.search(r"\s(atom|red)\.", ptx)
@@ -37,8 +42,6 @@ def test_wide_accesses_no_spills_and_no_atomics(dtype, soft, every_option):
     for body in (team, last):
         assert re.search(r"st\.global\S*\.v4\.[ubf]32", body)
 
-    codes = [f"-gencode=arch=compute_{chip},code=sm_{chip}" for chip in (80, 90)]
-    report = nvcc.run("test", source, "-fatbin", *codes, "-Xptxas=-v")[1]
     local = re.findall(
         r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", report
     )
