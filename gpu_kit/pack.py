@@ -1,4 +1,4 @@
-"""Packs the GPU kit: a bundle, wheels, the GPU tests, and the script that runs them."""
+"""Packs the GPU kit: a bundle, wheels, tests, a benchmark, and the script that runs them."""
 
 import argparse
 import json
@@ -42,6 +42,12 @@ def copy_bundle(bundle: Path, to: Path) -> None:
     samples = [entry.samples.file for entry in contents.operators if entry.samples]
     for name in (manifest.FILE_NAME, *(module.file for module in modules), *samples):
         shutil.copy(bundle / name, to)
+
+
+def copy_benchmark(to: Path) -> None:
+    to.mkdir()
+    for file in ROOT.glob("benchmarks/training*.py"):
+        shutil.copy(file, to)
 
 
 def collect_wheels(python: str, to: Path) -> None:
@@ -95,6 +101,7 @@ def main() -> None:
             sys.exit(str(error))
         collect_wheels(args.python, kit / "wheels")
         shutil.copytree(ROOT / "tests/gpu", kit / "tests", ignore=_NO_CACHES)
+        copy_benchmark(kit / "benchmarks")
         shutil.copy(ROOT / "gpu_kit/run.py", kit)
         (kit / "pytest.ini").write_text("[pytest]\n")  # Else one in a folder above would apply.
         host = {"python": args.python, "machine": platform.machine()}

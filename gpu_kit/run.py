@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import platform
@@ -24,7 +25,7 @@ from typing import Any
 
 KIT = Path(__file__).resolve().parent
 SANITIZERS = ("memcheck", "racecheck")
-STEPS = ("info", "check", "tests", *SANITIZERS, "bench")
+STEPS = ("info", "check", "tests", *SANITIZERS, "bench", "training")
 TIMED = "softmax_with_cross_entropy"  # The others would make the benchmark thrice as long.
 LINES_SHOWN = 8  # Of a failed step's output. The report has it all.
 
@@ -69,7 +70,10 @@ def commands(args: argparse.Namespace) -> dict[str, list[str] | str]:
         "check": [*tvmops, "check", *where],
         "tests": [*pytest, str(KIT / "tests")],
         "bench": [*tvmops, "bench", *timed, *where, *work],
+        "training": [sys.executable, str(KIT / "benchmarks/training.py"), *where],
     }
+    if not importlib.util.find_spec("torch"):
+        steps["training"] = "PyTorch is not installed."
     sanitizer = find_sanitizer()
     for tool in SANITIZERS:
         if args.device != "cuda":
@@ -152,8 +156,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs the CPU modules")
     add("--skip", choices=STEPS, action="append", default=[], help="may be repeated")
     add("--operator", action="append", default=[], help=f"to time, or all (default: {TIMED})")
-    add("--shape", action="append", default=[], help="for the benchmark, such as 8192x32000")
-    add("--dtype", action="append", default=[], help="for the benchmark, such as bfloat16")
+    add("--shape", action="append", default=[], help="for the bench step, such as 8192x32000")
+    add("--dtype", action="append", default=[], help="for the bench step, such as bfloat16")
     add("--timeout", type=float, default=900, help="seconds for each step (default: 900)")
     add("--report", type=Path, default=Path("report.json"), help="default: report.json")
     args = parser.parse_args(argv)

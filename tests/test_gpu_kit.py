@@ -69,7 +69,19 @@ def test_the_sanitizer_runs_where_present(kit):
     (kit / "compute-sanitizer").write_text('#!/bin/sh\n[ "$2" = memcheck ]\n')
     (kit / "compute-sanitizer").chmod(0o755)
     passed, steps = run(kit)
-    assert not passed and named(steps, "failed") == ["racecheck"] and not named(steps, "skipped")
+    assert not passed and named(steps, "failed") == ["racecheck"]
+    assert steps["memcheck"]["status"] == "passed"
+
+
+def test_the_training_benchmark_runs_where_pytorch_is_installed(kit):
+    PACK["copy_benchmark"](kit / "benchmarks")
+    assert (kit / "benchmarks/training_worker.py").exists()
+    (kit / "benchmarks/training.py").write_text(STAND_IN)
+    _, steps = run(kit)
+    assert steps["training"]["status"] == "skipped" and "PyTorch" in steps["training"]["output"]
+    (kit / "torch.py").touch()
+    passed, steps = run(kit)
+    assert passed and {"cuda", str(kit / "bundle")} <= set(steps["training"]["result"]["arguments"])
 
 
 def test_another_python_is_refused_with_the_remedy(kit):
