@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from training_report import Result, print_report
 from training_rows import OURS, PEERS, ROWS, Contender, Job
 
@@ -71,6 +72,17 @@ def _environment(contender: Contender, job: Job) -> dict[str, str]:
     }
 
 
+def _difference(job: Job, found: list[np.ndarray], ours: list[np.ndarray]) -> float:
+    """Compare each element, or the norms of the errors where products are summed in bfloat16.
+
+    Among millions of such sums, some cancel until little but their rounding is left.
+    """
+    if job.dtype == "float32" or not job.row.features:
+        return difference(found, ours)
+    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, ours, strict=True)]
+    return float(np.max(errors)) if np.isfinite(errors).all() else np.inf
+
+
 def measure(job: Job) -> Result:
     """Take each contender's memory and results from one step, then the median of its turns."""
     result = Result(job)
@@ -81,7 +93,7 @@ def measure(job: Job) -> Result:
         for name in list(workers.running)[1:]:
             if first := workers.ask(name, "first"):
                 found, result.seconds[name], result.extra_bytes[name] = first
-                result.differences[name] = difference(found, ours)
+                result.differences[name] = _difference(job, found, ours)
         turns: dict[str, list[float]] = {}
         for _ in range(job.row.rounds):
             for name in list(workers.running):

@@ -25,7 +25,7 @@ IGNORE = -100
 # would hide a copy made to scale them.
 UPSTREAM = 0.75
 # PyTorch's own choice at 2048 tokens is 16 rows, which starves the matrix product. This is the
-# largest power of two whose logits fit in the memory that the fused loss is allowed.
+# largest power of two whose logits fit in the fused loss's limit, and more rows are no faster.
 TORCH_CHUNK_ROWS = 512
 
 Loss = Callable[..., torch.Tensor]  # Of logits and labels, or of hidden, matrix and labels.
