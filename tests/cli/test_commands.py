@@ -113,6 +113,8 @@ def test_a_failed_check_exits_with_1_and_can_be_repeated(command, library_folder
         (["check", "--device", "abacus"], "--device"),
         (["check", "transform"], "@tvmops.operator"),
         (["build", "transform", "-o", "unused"], "@tvmops.operator"),
+        (["build", "linear_cross_entropy", "-o", "unused"], "a bundle that holds it has both"),
+        (["show", OP, "--shape", "1x" * 70 + "3"], "at most 64 axes"),
         (["check", "--set", "colour=red"], "none of the operators"),
         (["check", "--set", "epsilon=2"], "label_smooth: epsilon is 2"),
         (["check", "clip", "--set", "low=9"], "at most high"),

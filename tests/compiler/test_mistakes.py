@@ -189,3 +189,12 @@ def test_a_mistake_in_the_parameters(body, shapes, problem):
 def test_the_decorator_needs_its_shapes():
     with pytest.raises(InvalidArgumentError, match=r"^plain: .*shape string"):
         tvmops.operator(plain)
+
+
+@pytest.mark.parametrize(
+    "size", [lambda n: n >> 1, lambda n: n ^ 1, lambda n: (n > 1).astype("int64")]
+)
+def test_a_size_that_is_no_formula(size):
+    mine = declared(lambda x, _: te.compute((size(x.shape[1]),), lambda c: x[0, c]))
+    with pytest.raises(UnsupportedError, match=r"^mine: a stage's size uses a shift"):
+        mine(X)

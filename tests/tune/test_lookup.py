@@ -96,6 +96,12 @@ def test_a_call_a_bundle_and_show_use_it(folder, tmp_path, command):
     run_python(NO_TVM, call, "tvmops.softmax.value_and_grad(x)")
 
 
+def test_show_names_a_stale_record(folder, command):
+    current = record(tvmops.softmax)
+    write(folder, old := replace(current, subject=replace(current.subject, declaration="older")))
+    assert f"Record {old.name} is stale" in command("show", "softmax", "--shape", "50x77")[1]
+
+
 def test_a_users_record_ends_with_its_declaration(folder):
     factor = [2.0]
 

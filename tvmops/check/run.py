@@ -6,11 +6,17 @@ from tvmops.check.gradients.settings import is_integer
 from tvmops.compiler.transform import transform
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.cuda.places import find_gpu
+from tvmops.runtime.linear.operator import LinearCrossEntropy
+from tvmops.runtime.linear.signature import NAME as LINEAR
 from tvmops.runtime.operator import Operator
 
 NOT_FOR_TRANSFORM = (
     "transform: it has no kernels of its own, only those of each function that it is given. "
     "Declare the function with @tvmops.operator, and name that operator instead."
+)
+NOT_FOR_LINEAR = (
+    f"{LINEAR}: it has no kernels of its own, only those of softmax_with_cross_entropy. Name that "
+    "operator instead: a bundle that holds it has both."
 )
 
 
@@ -26,6 +32,8 @@ def check_operator(op: Operator[Any], *, device: str = "cpu", seed: int = 0) -> 
 
     if op is transform:  # type: ignore[comparison-overlap]
         raise InvalidArgumentError(NOT_FOR_TRANSFORM)
+    if isinstance(op, LinearCrossEntropy):
+        raise InvalidArgumentError(NOT_FOR_LINEAR)
     for name, value, valid, expected in (
         ("op", op, isinstance(op, Operator), "a tvmops operator"),
         ("device", device, device in ("cpu", "cuda"), '"cpu" or "cuda"'),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from tvmops.bench.shapes import read_shape
-from tvmops.check.run import NOT_FOR_TRANSFORM
+from tvmops.check.run import NOT_FOR_LINEAR, NOT_FOR_TRANSFORM
 from tvmops.check.suite import declaration_of
 from tvmops.compiler import sources
 from tvmops.compiler.declaration import Declared
@@ -28,6 +28,7 @@ from tvmops.tune import logs
 
 T = TypeVar("T")
 MOST_ELEMENTS = 10**18  # At eight bytes each, their size still fits in 63 bits.
+_WITHOUT_KERNELS = {"transform": NOT_FOR_TRANSFORM, "linear_cross_entropy": NOT_FOR_LINEAR}
 
 Names = Annotated[
     list[str] | None,
@@ -76,8 +77,8 @@ def declared(name: str) -> Declared[...]:
     if ":" in name or name.endswith(".py"):
         check_tvm(name)  # The user's file imports TVM itself, and the wrong one may crash.
         return sources.find(name if ":" in name else f"{name}:")
-    if name == "transform":
-        raise InvalidArgumentError(NOT_FOR_TRANSFORM)
+    if name in _WITHOUT_KERNELS:
+        raise InvalidArgumentError(_WITHOUT_KERNELS[name])
     if name not in BUILT_IN:
         raise InvalidArgumentError(
             f"{name}: there is no such operator. The built-in ones are {', '.join(BUILT_IN)}. "
@@ -99,6 +100,8 @@ def operators(
     else:
         loaded = load(bundle)
         found = [getattr(loaded, name.rpartition(":")[2]) for name in names or loaded._operators]
+        if not all(isinstance(operator, Operator) for operator in found):
+            raise InvalidArgumentError(NOT_FOR_LINEAR)
     return [(operator, declaration_of(operator)) for operator in dict.fromkeys(found)]
 
 

@@ -25,7 +25,10 @@ class Stage(StrEnum):
 
 
 def show(
-    name: Annotated[str, typer.Argument(metavar="OP")],
+    name: Annotated[
+        str,
+        typer.Argument(metavar="OP", help="A built-in name, file.py:name or package.module:name."),
+    ],
     target: Annotated[
         str,
         typer.Option(
@@ -64,6 +67,7 @@ def show(
     variant, level = possible(operator, wanted)[-1], levels_of(target)[0]
     folders, record = selection.log_folders(log_dir), None
     if shape:
+        selection.check_shape(signature, shape, options.get("axis", -1))
         (work,) = described(operator, [shape], [dtype], extra, options, "cpu")
         subject = call_of(operator, work, variant.gradients, level).subject
         variant = subject.variant

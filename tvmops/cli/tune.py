@@ -53,7 +53,12 @@ def tune(
     budget: Annotated[
         float, typer.Option("--budget", metavar="SECONDS", help="Wall time for the whole job.")
     ] = 60,
-    log_dir: selection.LogFolder = None,
+    log_dir: Annotated[
+        Path | None,
+        typer.Option(
+            "--log-dir", metavar="DIR", help="Where the logs go, in place of your own folder."
+        ),
+    ] = None,
     tracker: Annotated[
         str | None, typer.Option("--tracker", metavar="HOST:PORT", help="Measure on its servers.")
     ] = None,

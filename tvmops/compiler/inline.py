@@ -10,6 +10,7 @@ from tvmops.compiler import arithmetic, graph
 from tvmops.compiler.graph import BOOL, GAP, Buffer, Node
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.dtypes import INDEX
+from tvmops.runtime.formulas import OPERATIONS
 
 _REDUCERS = {"Add": "sum", "Max": "amax", "Min": "amin"}
 Bindings = Mapping[Any, Node]
@@ -41,6 +42,13 @@ class Inliner:
                 "a stage's size must be worked out from the axes' sizes and int options, with "
                 "integer arithmetic. Write `//` for a division."
             )
+        for node in graph.walk([size]):  # The caller works the size out too, as a formula.
+            bitwise = node.op in ("and", "or", "not") and node.dtype != BOOL
+            if bitwise or (node.args and node.op not in OPERATIONS):
+                raise UnsupportedError(
+                    "a stage's size uses a shift, a bitwise operation or a cast, but may use only "
+                    "+, -, *, //, %, te.min, te.max and te.if_then_else."
+                )
         return size if graph.is_natural(size) else graph.maximum(size, 0)
 
     def element(self, tensor: Any, indices: tuple[Node, ...]) -> Node:
