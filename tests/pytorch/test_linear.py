@@ -196,6 +196,8 @@ def test_out_pickling_and_a_bundle(bundle_folder):
     bundled = pickle.loads(pickle.dumps(tvmops.load(bundle_folder).linear_cross_entropy))
     assert_close(bundled.value_and_grad(hidden, matrix, labels, out=hidden), expected)
     assert_close(hidden, expected[1])
+    with pytest.raises(tvmops.UnavailableError, match=r"logits are float64\..*To include it, run"):
+        bundled(hidden.double(), matrix, labels)
 
 
 def test_errors():

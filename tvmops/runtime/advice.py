@@ -40,6 +40,12 @@ def for_missing(manifest: Manifest, folder: Path, entry: Entry, wanted: Variant)
     )
 
 
+def without_conversion(message: str) -> str:
+    """Reword `for_missing`'s message, for a call whose arrays do not set the kernel's type."""
+    found, _, advice = message.partition(" Convert the arrays")
+    return found + (f" To include it, run {advice[advice.index('`') :]}" if "`" in advice else "")
+
+
 def build_command(manifest: Manifest, folder: Path, dtype: str) -> str:
     """Return the command that builds a bundle again, with one more type."""
     return _command(manifest, folder, {("--dtype", dtype)})

@@ -13,6 +13,7 @@ import numpy as np
 from tvmops.check.gradients.inputs import Input, make_input, select
 from tvmops.check.gradients.settings import invalid
 from tvmops.errors import UnavailableError
+from tvmops.runtime.advice import without_conversion
 from tvmops.runtime.differentiable import Differentiable
 
 
@@ -86,11 +87,9 @@ def _of_operator(
 
 
 def lacks_float64(error: UnavailableError) -> UnavailableError:
-    """Reword an operator's error. A bundle's advice to convert the arrays is of no use here."""
-    found, _, advice = str(error).partition(" Convert the arrays")
-    remedy = f" To include it, run {advice[advice.index('`') :]}" if "`" in advice else ""
     return UnavailableError(
-        f"check_grad: the check runs in float64, whatever the inputs' type. {found}{remedy}"
+        "check_grad: the check runs in float64, whatever the inputs' type. "
+        + without_conversion(str(error))
     )
 
 

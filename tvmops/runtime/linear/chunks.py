@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tvmops.errors import UnavailableError
+from tvmops.runtime.advice import without_conversion
 from tvmops.runtime.differentiable import Arrays, Positions
 from tvmops.runtime.linear.batch import batch_of
 from tvmops.runtime.linear.products import Products
-from tvmops.runtime.linear.signature import BIAS, HIDDEN, LABELS, MATRIX, PRIOR, Call
+from tvmops.runtime.linear.signature import BIAS, HIDDEN, LABELS, MATRIX, NAME, PRIOR, Call
 from tvmops.runtime.operator import Operator
 
 # Some hundreds of rows of a 50,000-word vocabulary: enough for the products to run at full speed.
@@ -78,10 +80,9 @@ class Pass:
             products.multiply(logits[:, tile], hidden, products.cast(matrix[tile]).T, False)
         if self._bias is not None:
             logits += self._bias
-        inputs = (logits, labels, *self._tables)
+        losses = self._losses(logits, labels, upstream)
         if not sums:
-            return self._loss._evaluate(place, inputs, self._options)
-        losses, _ = self._loss._value_and_grad(place, inputs, self._options, (0,), upstream, logits)
+            return losses
 
         if BIAS in sums:
             sums[BIAS] += logits.sum(0)
@@ -96,6 +97,18 @@ class Pass:
             for tile in self._tiles(whole=products.adds_in_place or not add):
                 products.multiply(sums[MATRIX][tile], d_logits[:, tile].T, hidden, add)
         return losses
+
+    def _losses(self, logits: Any, labels: Any, upstream: Any) -> Any:
+        """Return each row's loss. If any gradient is wanted, that of the logits replaces them."""
+        call = self._place, (logits, labels, *self._tables), self._options
+        try:
+            if self._wrt:
+                return self._loss._value_and_grad(*call, (0,), upstream, logits)[0]
+            return self._loss._evaluate(*call)
+        except UnavailableError as error:
+            raise UnavailableError(
+                f"{NAME}: the logits are {self._call.real}. {without_conversion(str(error))}"
+            ) from None
 
     def _gather(self, array: Any, rows: Any) -> Any:
         """Copy some rows out of an array of any layout, which a reshape would copy whole."""

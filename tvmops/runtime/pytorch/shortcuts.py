@@ -97,8 +97,11 @@ class TvmopsSmall(torch.autograd.Function):
         usual = type(upstream) is torch.Tensor and not torch.is_grad_enabled()
         if usual and list(map(torch.Tensor.data_ptr, tensors)) == starts:
             words, at = words.copy(), shortcut.upstream_slot
-            if not upstream.ndim:
-                words[at] = shortcut.ones if upstream.item() == 1 else 0
+            if not upstream.ndim and (scale := upstream.item()) == 1:
+                words[at] = shortcut.ones
+            elif not upstream.ndim:
+                repeated = HOST.repeated(scale, shortcut.backward.upstream_dtype)
+                words[at] = address(repeated)
             elif upstream.is_contiguous() and not upstream.is_neg():
                 words[at : at + 2] = upstream.data_ptr(), 1
             for place, slot, new in shortcut.wanted:
