@@ -48,9 +48,10 @@ def cross_entropy(
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
     logits, labels, axis = input, target, 1 if input.ndim > 1 else 0
     soft = target.is_floating_point()
-    if input.ndim > 2 and _has_classes_last(input) and (not soft or target.shape == input.shape):
-        logits, axis = input.movedim(1, -1), -1
-        labels = target.movedim(1, -1) if target.ndim == input.ndim else target
+    if input.ndim > 2 and _has_classes_last(input):
+        moved = input.movedim(1, -1)
+        if target.shape == (input.shape if soft else moved.shape[:-1]):
+            logits, labels, axis = moved, target.movedim(1, -1) if soft else target, -1
     options = {
         "weight": weight,
         "prior": prior,

@@ -1,5 +1,8 @@
 """The operators inside torch.compile and PyTorch's other tracers."""
 
+import re
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,7 @@ from torch_cases import CALLS, gradients, labels_for, randn, te
 import tvmops
 import tvmops.torch
 from tvmops import softmax_with_cross_entropy as loss
+from tvmops.runtime.pytorch.custom_ops import custom_ops
 
 
 @pytest.fixture(autouse=True)
@@ -104,9 +108,45 @@ def test_closures_of_one_code_are_told_apart():
     x, function = randn(5), compiled(lambda fn, x: tvmops.transform(fn, x))
     for k in 2.0, 3.0:
         assert_close(function(times(k), x), x * k)
-    inside = compiled(lambda fn, x: tvmops.transform(lambda a: fn(a), x))
-    with pytest.raises(Exception, match="made inside compiled code and captures 2"):
-        inside(times(2.0), x)
+    inside = torch.compile(lambda fn, x: tvmops.transform(lambda a: fn(a), x), backend="eager")
+    for k in 2.0, 3.0:
+        assert_close(inside(times(k), x), x * k)
+
+
+@pytest.mark.parametrize("kind", ["closure", "method"])
+def test_a_function_that_no_graph_can_hold_breaks_it(kind):
+    class Times(torch.nn.Module):
+        k = 2.0
+
+        def times(self, a):
+            return a * self.k
+
+        def forward(self, x):
+            return tvmops.transform(self.times if kind == "method" else lambda a: a * self.k, x)
+
+    x, module = randn(5), Times()
+    with pytest.raises(Exception, match="a graph cannot hold this function"):
+        compiled(module)(x)
+    broken = torch.compile(module, backend="eager")
+    for module.k in 2.0, 3.0:
+        assert_close(gradients(broken, x), gradients(lambda x: x * module.k, x))
+
+
+def test_options_that_are_not_plain_numbers():
+    options = {"ignore_index": np.int64(-100), "label_smoothing": torch.tensor(0.25)}
+    function = torch.compile(tvmops.torch.CrossEntropyLoss(**options), backend="eager")
+    inputs = randn(6, 37), labels_for(6)
+    assert_close(function(*inputs), F.cross_entropy(*inputs, **options))
+
+
+def test_an_ops_name_follows_what_it_computes():
+    def name(fn):
+        return custom_ops(tvmops.transform._operator(fn, 1)).name
+
+    names = [name(lambda a: a * 5), name(lambda a: a * 6), name(lambda a: 1 * a * 5)]
+    stems = [re.match("transform_[0-9a-f]{10}", found)[0] for found in names]
+    assert stems[0] == stems[2] != stems[1]
+    assert custom_ops(loss).name == "softmax_with_cross_entropy"
 
 
 def test_a_constant_that_changes_after_tracing_raises():

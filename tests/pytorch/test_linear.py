@@ -112,6 +112,17 @@ def test_the_products_that_are_made(products, reduction, frozen, forward, backwa
     assert sum(products) == one
 
 
+def test_the_rows_losses_can_be_masked_in_place():
+    def masked(loss):
+        return gradients(lambda h: loss(h).mul_(torch.arange(12) % 2), hidden)
+
+    (hidden, matrix, _), labels = layer(), labels_for(12)
+    assert_close(
+        masked(lambda h: fused(h, matrix, labels, reduction="none")),
+        masked(lambda h: F.cross_entropy(h @ matrix.T, labels, reduction="none")),
+    )
+
+
 def test_tied_weights():
     tokens = torch.arange(13) * 5 % 150
 
@@ -215,6 +226,7 @@ def test_errors():
         (lambda: fused(hidden, matrix, labels, bias=bias[1:]), "bias has shape"),
         (lambda: fused(hidden, matrix.long(), labels), "matrix is int64"),
         (lambda: fused(hidden, matrix.numpy(), labels), "matrix is in the host's memory"),
+        (lambda: fused(hidden, torch.nn.Linear(5, 150), labels), "matrix is of type Linear"),
         (lambda: fused(hidden, matrix.to_sparse(), labels), "matrix is a sparse"),
         (lambda: fused(hidden, matrix, labels, chunk_bytes=0), "chunk_bytes is 0"),
         (lambda: fused(hidden, matrix, labels, axis=1), "there is no argument named axis"),

@@ -56,9 +56,22 @@ def test_modes_and_options_are_told_apart(x):
     for _ in range(2):
         assert_close(tvmops.prelu(alpha=a, x=b), tvmops.prelu(b, a))
         assert_close(tvmops.prelu(a, a), torch.where(a > 0, a, a * a))
+        assert_close(tvmops.prelu(a, b), torch.where(a > 0, a, a * b))
+
+
+def test_one_tensor_twice_beside_numbers():
+    def mix(a, b, c, d):
+        return a * c + b * d
+
+    for other in X, X, X + 1:
+        assert_close(tvmops.transform(mix, X, other, 10.0, 100.0), 10 * X + 100 * other)
 
 
 def test_the_same_refusals(x):
+    with pytest.raises(UnsupportedError, match=r"torch\.vmap"):
+        torch.vmap(lambda z: z * loss(x, LABELS))(X)
+    with pytest.raises(UnsupportedError, match=r"torch\.vmap"):
+        torch.autograd.grad(loss(x, LABELS), x, torch.ones(2), is_grads_batched=True)
     with pytest.raises(InvalidArgumentError, match=r"labels\[0\] is 37"):
         loss(x, LABELS + 37)
     with pytest.raises(InvalidArgumentError, match="sparse"):

@@ -101,7 +101,16 @@ class UserOperator(Declared[P]):
         return snapshot(self._parts["body"], self._parts.get("gradient"))
 
     def _fingerprint(self) -> Hashable:
-        return self._version() or self._identity(plain_variant(self._signature, "float32", {}, {}))
+        return self._version() or self._mark()
+
+    def _mark(self) -> str:
+        signature = self._signature
+        plain = plain_variant(signature, "float32", {}, {})
+        full = plain_variant(signature, "float32", dict.fromkeys(self._names), {})
+        variants = dict.fromkeys([plain, full])
+        if "gradient" in self._parts:
+            variants[replace(full, gradients=(signature.leader.name,))] = None
+        return repr((signature.inputs, signature.options, *map(self._identity, variants)))
 
     def _source(self, variant: Variant, waits: bool) -> Source:
         return Traced.of(self._signature, self._program(variant, waits))

@@ -43,6 +43,10 @@ def accept(operator: str, name: str, value: Any, place: Place) -> Any:
     if place is HOST and type(value) is np.ndarray:
         return value
     found = place_of(operator, value)
+    if found is HOST and place is not HOST and not hasattr(value, "__array__"):
+        raise InvalidArgumentError(
+            f"{operator}: {name} is of type {type(value).__name__}, but must be {place}."
+        )
     if found is not place and found != place:
         raise InvalidArgumentError(
             f"{operator}: {name} is {found}, but the first input is {place}. Move all the arrays "

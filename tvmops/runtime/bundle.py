@@ -113,6 +113,9 @@ class BundledOperator(Operator[...]):
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._bundle, self.__name__)
 
+    def _mark(self) -> str:
+        return self._bundle._manifest.modules[0].sha256
+
     def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
         bundle = self._bundle
         target = gpu.target if gpu else bundle._module.target if bundle._module else ""

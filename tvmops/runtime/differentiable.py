@@ -68,6 +68,10 @@ class Differentiable(Generic[P]):
         """Return something that changes when the function that is computed does."""
         return 0
 
+    def _mark(self) -> str:
+        """Tell this operator from others of its name, in any process. A built-in needs no mark."""
+        return ""
+
     def _autocast(self) -> Positions:
         """Return the inputs of a matrix product, which PyTorch's autocast narrows."""
         return ()

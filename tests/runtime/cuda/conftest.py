@@ -110,7 +110,7 @@ def mock(_mock_library, use_driver, tmp_path):
 def torch_on(monkeypatch):
     """Return a function that has host tensors pass for tensors on a GPU, with a current stream."""
     torch = pytest.importorskip("torch")
-    from tvmops.runtime.pytorch import places
+    from tvmops.runtime.pytorch import places, shortcuts
 
     def pretend(gpu, stream):
         def place_of(operator, tensor):
@@ -118,6 +118,7 @@ def torch_on(monkeypatch):
 
         current = SimpleNamespace(cuda_stream=stream)
         monkeypatch.setattr(places, "place_of", place_of)
+        monkeypatch.setattr(shortcuts.Shortcut, "call", lambda *_: None)  # They are for the CPU.
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
         return torch
 

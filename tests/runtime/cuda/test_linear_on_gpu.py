@@ -57,6 +57,15 @@ def test_small_probabilities_survive_float16_operands(operands):
     assert gradient[1].item() == pytest.approx(2**16 * torch.e**-16, rel=2e-3)
 
 
+@pytest.mark.parametrize(("weight", "z_loss"), [(1e-4, 1e-2), (1.0, 5.0)])
+def test_z_loss_does_not_overflow_float16_operands(operands, weight, z_loss):
+    inputs = torch.full((1, 1), 20.0), torch.tensor([[1.0], [0.5]]), torch.tensor([1])
+    options = {"weight": torch.full((2,), weight), "z_loss": z_loss, "reduction": "sum"}
+    run = tvmops.linear_cross_entropy.value_and_grad
+    found = run(inputs[0].half(), inputs[1].half(), inputs[2], **options)[1]
+    assert_close(found, run(*inputs, **options)[1].half())
+
+
 def test_pytorch_accepts_the_call_of_the_widening_product():
     out = torch.empty(4, 4, device="meta")
     TorchProducts(None, None).multiply(out, out.half(), out.half(), True)

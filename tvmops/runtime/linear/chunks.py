@@ -51,7 +51,8 @@ class Pass:
         for position, array in sums.items():
             if position != MATRIX or not kept:  # The first chunk overwrites the matrix's.
                 array[...] = 0
-        losses = place.full((count,), 0.0, call.real)
+        value = place.full(call.rows, 0.0, call.real)  # Autograd lets nobody change a view.
+        losses = value.reshape(count)
         boost = self._boost() if upstream is None else None
         uniform = batch.scale if boost is None else boost
         logits = place.empty((self._chunk_rows, call.classes), call.real)
@@ -62,7 +63,6 @@ class Pass:
         if boost is not None:
             for array in sums.values():
                 array *= batch.scale / boost
-        value = losses.reshape(call.rows)
         if call.options["reduction"] != "none":
             value = place.full((), xp.sum(losses, dtype=xp.float64) * batch.scale, call.real)
         return value, [sums[i].reshape(self._arrays[i].shape) for i in self._wrt]
@@ -126,10 +126,10 @@ class Pass:
         """Return what stands for the reduction's scale while gradients pass through float16."""
         if self._products.operand != np.float16:
             return None
-        weight = self._batch.weight
+        weight, boost = self._batch.weight, FLOAT16_BOOST / (1 + 100 * self._options["z_loss"])
         if weight is None or not self._call.classes:
-            return FLOAT16_BOOST
-        return FLOAT16_BOOST / abs(weight).max().clamp(min=np.finfo(np.float16).tiny)
+            return boost
+        return boost / abs(weight).max().clamp(min=1)
 
     def _sizes(self) -> tuple[int, int]:
         """Return the rows in a chunk and the classes in a tile."""

@@ -29,6 +29,9 @@ class LinearCrossEntropy(Differentiable[...]):
     def __reduce__(self) -> tuple[Any, ...]:
         return linear_of, (self._loss,)
 
+    def _mark(self) -> str:
+        return self._loss._mark()
+
     def _autocast(self) -> Positions:
         return HIDDEN, MATRIX
 

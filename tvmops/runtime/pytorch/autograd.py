@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 from tvmops.errors import UnsupportedError
@@ -18,7 +19,8 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str,
     if graphs.is_watched():
         return graphs.call(operator, args, kwargs)
     key, values = None, (*args, *kwargs.values())
-    if isinstance(operator, Operator) and forward_ad._current_level < 0:
+    transformed = forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+    if isinstance(operator, Operator) and not transformed:
         try:
             facts = [(v.shape, v.dtype, v.requires_grad) if type(v) in PLAIN else v for v in values]
             key = (
@@ -36,20 +38,22 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str,
     if graphs.has_wrapper(values):
         return graphs.call(operator, args, kwargs)
 
+    keywords = tuple(kwargs)
     place, arrays = operator._bind(args, kwargs)
     for name, value in kwargs.items():  # As in PyTorch's functions, a tensor may give an option.
         if isinstance(value, torch.Tensor) and not (value.ndim or value.requires_grad):
             kwargs[name], key = value.item(), None
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(operator.__name__, arrays)
     arrays = graphs.autocast(arrays, operator._autocast())
     tracked = (i for i, array in enumerate(arrays) if array is not None and array.requires_grad)
-    if wrt := tuple(tracked) if torch.is_grad_enabled() else ():
+    wrt = tuple(tracked) if torch.is_grad_enabled() else ()
+    if transformed:
+        _refuse_transforms(operator.__name__, arrays, bool(wrt))
+    if wrt:
         result = Tvmops.apply((operator, place, kwargs, wrt), *arrays)
     else:
         result = operator._evaluate(place, arrays, kwargs)
     if key and key[0] is not None and place.gpu is None:
-        keep(operator, key, values, arrays, kwargs, wrt)
+        keep(operator, key, (values, keywords), arrays, kwargs, wrt)
     return result
 
 
@@ -75,7 +79,11 @@ class Tvmops(torch.autograd.Function):
         return tuple(gradients)
 
 
-def _refuse_tangents(operator: str, arrays: Sequence[Any]) -> None:
+def _refuse_transforms(operator: str, arrays: Sequence[Any], recorded: bool) -> None:
+    if recorded and _are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"{operator}: it has no gradient inside torch.vmap or torch.func. Call it outside."
+        )
     if any(a is not None and forward_ad.unpack_dual(a).tangent is not None for a in arrays):
         raise UnsupportedError(
             f"{operator}: an input has a forward-mode tangent, but only reverse mode is provided."

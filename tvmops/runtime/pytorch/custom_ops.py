@@ -1,6 +1,7 @@
 """Registers an operator with PyTorch's dispatcher, so that a graph can hold it."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -39,7 +40,7 @@ class CustomOps:
     def __init__(self, operator: Differentiable[...], fingerprint: Hashable) -> None:
         self.operator, self._fingerprint = operator, fingerprint
         signature = operator._signature
-        self.name = _free_name(signature.name)
+        self.name = _free_name(signature.name, operator._mark())
         self.early = isinstance(operator, LinearCrossEntropy)
         types = ["Tensor" + "?" * spec.optional for spec in signature.inputs]
         types += [_TYPES.get(o.kind, o.kind) + "?" * o.optional for o in signature.options]
@@ -145,9 +146,11 @@ def _spread(wrt: Sequence[int], gradients: Sequence[Any], count: int) -> tuple[A
     return tuple(map(dict(zip(wrt, gradients, strict=True)).get, range(count)))
 
 
-def _free_name(wanted: str) -> str:
-    name = stem = re.sub(r"\W", "_", wanted, flags=re.ASCII).strip("_") or "operator"
-    number = 1
+def _free_name(wanted: str, mark: str) -> str:
+    """Saved programs and PyTorch's own cache go by this name, so it follows what is computed."""
+    stem = re.sub(r"\W", "_", wanted, flags=re.ASCII).strip("_") or "operator"
+    stem += f"_{hashlib.sha256(mark.encode()).hexdigest()[:10]}" if mark else ""
+    name, number = stem, 1
     while any(hasattr(torch.ops.tvmops, name + end) for end in ("", "_gradients", "_early")):
         number += 1
         name = f"{stem}_{number}"

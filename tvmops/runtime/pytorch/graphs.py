@@ -1,6 +1,6 @@
 """Puts a call into the graph that `torch.compile`, or another of PyTorch's tracers, is recording.
 
-Dynamo traces all of this file but `_describe`, which it runs once and takes for a constant. So the
+Dynamo traces all of this file but the functions marked as constant, which it runs once. So the
 rest works on plain data, and never looks inside an operator.
 """
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
@@ -20,6 +21,10 @@ from tvmops.runtime.pytorch.places import is_wrapper
 Args = tuple[Any, ...]
 # An operator, or `transform` with its function.
 Subject = Any
+_UNFIT = (
+    "transform: a graph cannot hold this function. Use a plain one that captures nothing, and pass "
+    "what it needs as arrays, as in transform(lambda a, k: a * k, x, self.k)."
+)
 
 
 def is_watched() -> bool:
@@ -33,6 +38,8 @@ def has_wrapper(values: Args) -> bool:
 
 
 def call(subject: Subject, args: Args, kwargs: dict[str, Any]) -> Any:
+    if not _fits_a_graph(subject):
+        return torch.compiler.disable(subject[0].__call__)(subject[1], *args)
     name, _, narrowed, early, arrays, options = _arguments(subject, args, kwargs, 0)
     arrays = autocast(arrays, narrowed)
     wrt = [i for i, array in enumerate(arrays) if array is not None and array.requires_grad]
@@ -42,6 +49,8 @@ def call(subject: Subject, args: Args, kwargs: dict[str, Any]) -> Any:
 
 
 def vjp(subject: Subject, args: Args, kwargs: dict[str, Any], wrt: Any) -> tuple[Any, Any]:
+    if not _fits_a_graph(subject):
+        return torch.compiler.disable(subject[0].vjp)(subject[1], *args, wrt=wrt)
     name, positions, _, _, arrays, options = _arguments(subject, args, kwargs, wrt)
     arrays = [None if array is None else array.detach() for array in arrays]
     value = getattr(torch.ops.tvmops, name)(*arrays, *options)
@@ -78,14 +87,16 @@ def autocast(arrays: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
 
 
 def _arguments(subject: Subject, args: Args, kwargs: dict[str, Any], wrt: Any) -> tuple[Any, ...]:
-    # Dynamo would take two closures of one code for the same, unless it sees their identity used.
-    identity = id(subject[1]) if isinstance(subject, tuple) else 0
     owner, fn = subject if isinstance(subject, tuple) else (subject, None)
-    *facts, inputs, defaults = _describe(owner, fn, identity, len(args), tuple(kwargs), wrt)
+    *facts, inputs, defaults = _describe(owner, fn, len(args), tuple(kwargs), wrt)
     given = (*args, *kwargs.values())
     first = given[inputs[0][0]]
     arrays = [None if at is None else _tensor(given[at], kind, first) for at, kind in inputs]
-    return *facts, arrays, [kwargs.get(name, default) for name, default in defaults]
+    return *facts, arrays, [_plain(kwargs.get(name, default)) for name, default in defaults]
+
+
+def _plain(option: Any) -> Any:
+    return option.item() if isinstance(option, (torch.Tensor, np.ndarray, np.generic)) else option
 
 
 def _tensor(value: Any, kind: str, first: Any) -> Any:
@@ -98,11 +109,9 @@ def _tensor(value: Any, kind: str, first: Any) -> Any:
 
 
 def _describe(
-    owner: Any, fn: Any, identity: int, count: int, keywords: tuple[str, ...], wrt: Any
+    owner: Any, fn: Any, count: int, keywords: tuple[str, ...], wrt: Any
 ) -> tuple[Any, ...]:
     """Register the operator's ops, and say where in the call each of their arguments is."""
-    if fn is not None and id(fn) != identity:  # It was made inside the compiled code.
-        _check_guarded(fn, True)
     operator = owner if fn is None else owner._operator(fn, count)
     signature, ops = operator._signature, custom_ops(operator)
     places = {name: count + i for i, name in enumerate(keywords)}
@@ -118,23 +127,48 @@ def _describe(
     )
 
 
-# As torch.compiler.assume_constant_result does, which would spend seconds importing Dynamo.
-_describe._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _fits_a_graph(subject: Subject) -> bool:
+    """Tell whether Dynamo would notice if `transform`'s function were replaced by another."""
+    if not (isinstance(subject, tuple) and is_dynamo_compiling()):
+        return True
+    from torch._dynamo.comptime import comptime
+
+    fn = subject[1]
+    if type(fn) is FunctionType:
+        comptime(_break_unless_constant)
+        # Dynamo takes two closures of one code for the same, unless it sees their identity used.
+        if _is_guarded(fn, id(fn)):
+            return True
+    torch._dynamo.graph_break(msg=_UNFIT)
+    return False
 
 
-def _check_guarded(fn: FunctionType, outermost: bool) -> None:
-    """Refuse a captured value whose replacement Dynamo would not notice."""
-    for value in (*(cell.cell_contents for cell in fn.__closure__ or ()), *(fn.__defaults__ or ())):
-        if isinstance(value, FunctionType):
-            _check_guarded(value, False)
-        elif not (isinstance(value, ModuleType) or (outermost and _is_plain(value))):
-            raise UnsupportedError(
-                f"transform: the function is made inside compiled code and captures {value!r:.60}, "
-                "which PyTorch cannot watch. Make it outside, or pass the value as one more array."
-            )
+def _break_unless_constant(context: Any) -> None:
+    if not context.get_local("fn").is_python_constant():
+        context.graph_break(_UNFIT)
+
+
+def _is_guarded(fn: FunctionType, identity: int) -> bool:
+    """A function that is made inside compiled code has no true identity there."""
+    return id(fn) == identity or all(_is_plain(v) or _is_bare(v) for v in _captured(fn))
+
+
+def _captured(fn: FunctionType) -> Args:
+    return *(cell.cell_contents for cell in fn.__closure__ or ()), *(fn.__defaults__ or ())
+
+
+def _is_bare(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        return all(inner is value or _is_bare(inner) for inner in _captured(value))
+    return isinstance(value, ModuleType)
 
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str)
+
+
+# As torch.compiler.assume_constant_result does, which would spend seconds importing Dynamo.
+for _constant in _describe, _is_guarded:
+    _constant._dynamo_marked_constant = True  # type: ignore[union-attr]

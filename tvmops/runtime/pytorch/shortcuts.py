@@ -21,6 +21,7 @@ from tvmops.runtime.pytorch.places import HOST_TENSORS, HostTensors, numpy_dtype
 from tvmops.runtime.signature import RESULT, TOTAL, UPSTREAM, gradient_slot
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+Call = tuple[Sequence[Any], Sequence[str]]  # All the arguments, and the names of the last ones.
 _ONE_THREAD_UP_TO = 1 << 12  # Elements, for which even asking for the thread count shows.
 
 
@@ -95,7 +96,11 @@ class TvmopsSmall(torch.autograd.Function):
         (shortcut, words, starts), tensors = context.call, context.saved_tensors
         found = [None] * (1 + len(tensors))
         usual = type(upstream) is torch.Tensor and not torch.is_grad_enabled()
-        if usual and list(map(torch.Tensor.data_ptr, tensors)) == starts:
+        if (
+            usual
+            and torch._C._has_storage(upstream)
+            and list(map(torch.Tensor.data_ptr, tensors)) == starts
+        ):
             words, at = words.copy(), shortcut.upstream_slot
             if not upstream.ndim and (scale := upstream.item()) == 1:
                 words[at] = shortcut.ones
@@ -121,25 +126,25 @@ _record = super(torch.autograd.Function, TvmopsSmall).apply
 
 
 def keep(
-    operator: Any,
-    key: Hashable,
-    values: Sequence[Any],
-    arrays: Arrays,
-    options: Options,
-    wrt: Positions,
+    operator: Any, key: Hashable, call: Call, arrays: Arrays, options: Options, wrt: Positions
 ) -> None:
     """After a call has succeeded, make its shortcut if the kernels read the tensors as they are."""
     given = [array for array in arrays if array is not None]
     if key in operator._shortcuts or any(array.nbytes >= HUGE_PAGES_FROM for array in given):
         return
-    sources = [
-        i for a in given for i, value in enumerate(values) if value is a and type(a) in PLAIN
-    ]
+    values, keywords = call
+    count = len(values) - len(keywords)
+    places = operator._inputs(tuple(range(count)), {k: count + i for i, k in enumerate(keywords)})
+    sources = [place for place, array in zip(places, arrays, strict=True) if array is not None]
     plans = [operator._plan(HOST_TENSORS, arrays, positions, options) for positions in ((), wrt)]
     types = tuple(array if array is None else numpy_dtype(array.dtype) for array in arrays)
     direct = all(plan.dtypes == types and not any(plan.stand_ins) for plan in plans)
     result_bytes = math.prod(plans[0].result_shape) * plans[0].result_dtype.itemsize
-    if direct and len(sources) == len(given) and 0 < result_bytes < HUGE_PAGES_FROM:
+    if (
+        direct
+        and all(type(values[i]) in PLAIN for i in sources)
+        and 0 < result_bytes < HUGE_PAGES_FROM
+    ):
         if len(operator._shortcuts) >= PLANS_KEPT:
             operator._shortcuts.clear()
         operator._shortcuts[key] = Shortcut(operator, plans, arrays, sources)
