@@ -18,7 +18,7 @@ from tvmops.errors import Error
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from tvmops.child import main; main({!r})"
 TICK_SECONDS = 0.05  # How soon a wait notices that it is no longer wanted.
 
-_is_child = False
+_is_child = False  # What a child starts stays in its process group, which is ended as a whole.
 
 
 class Ended(Exception):
@@ -44,7 +44,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **environment},
-            start_new_session=True,
+            start_new_session=not _is_child,
         )
 
     def send(self, request: object) -> None:
@@ -83,7 +83,8 @@ class Child:
 
     def kill(self) -> None:
         """End it and all that it has started. Another thread may be waiting for its answer."""
-        _kill_group(self._process.pid)
+        _end_group(self._process.pid)
+        self._process.kill()
 
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError), self._process:  # This closes the pipes.
@@ -101,19 +102,20 @@ def run_tool(command: Sequence[str], text: str = "") -> subprocess.CompletedProc
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         errors="replace",
-        process_group=None if _is_child else 0,  # A child's group is ended as a whole.
+        process_group=None if _is_child else 0,
     ) as tool:
         try:
             printed = tool.communicate(text)
         except BaseException:
-            _kill_group(tool.pid)
+            _end_group(tool.pid)
             raise
     return subprocess.CompletedProcess(command, tool.returncode, *printed)
 
 
-def _kill_group(leader: int) -> None:
+def _end_group(leader: int) -> None:
+    """Use the signal at which compilers remove their temporary files."""
     with contextlib.suppress(ProcessLookupError):
-        os.killpg(leader, signal.SIGKILL)
+        os.killpg(leader, signal.SIGTERM)
 
 
 def main(module: str) -> None:
@@ -156,5 +158,5 @@ def _next(requests: BinaryIO) -> object:
 
 
 def _end() -> NoReturn:
-    _kill_group(os.getpid())
+    _end_group(os.getpid())
     os._exit(0)
