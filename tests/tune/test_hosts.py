@@ -191,8 +191,12 @@ def test_servers_return_to_a_restarted_tracker_and_ctrl_c_ends_both(cluster):
     assert "is lost" in server.process.stdout.readline()
     cluster.start_tracker(port_of(tracker))
     wait_until(lambda: cluster.free("patient"))
-    server.process.send_signal(signal.SIGINT)
-    assert (server.process.wait(5), server.process.stderr.read()) == (0, "")
+    with open_stations(cluster.address, "patient", None) as stations:
+        trials(stations, ["right"])
+        (worker,) = children(server.process.pid)
+        server.process.send_signal(signal.SIGINT)
+        assert (server.process.wait(5), server.process.stderr.read()) == (0, "")
+        wait_until(lambda: not is_running(worker))
 
 
 def test_the_commands_and_a_job_import_neither_tvm_nor_tornado():
