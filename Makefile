@@ -10,7 +10,7 @@ DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 # A third worker keeps two cores busy while a test waits for a server or for another's compile.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: demo test lint pytest test-all bench tuning-logs perplexity gpu-kit
+.PHONY: demo test lint pytest test-all stress bench tuning-logs perplexity gpu-kit
 
 demo: .venv/base.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE)
@@ -32,6 +32,12 @@ pytest: .venv/dev.installed
 
 test-all: test
 	$(PYTEST) -m thorough
+
+# It needs 10 GB of free memory.
+stress: .venv/dev.installed
+	$(BIN)/python stress/huge.py
+	$(BIN)/python stress/growth.py
+	$(BIN)/python stress/leaks.py
 
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench
