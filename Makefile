@@ -10,7 +10,7 @@ DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 # A third worker keeps two cores busy while a test waits for a server or for another's compile.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: demo test lint pytest test-all stress bench tuning-logs perplexity gpu-kit
+.PHONY: demo test lint pytest test-all stress bench tuning-logs finetune perplexity gpu-kit
 
 demo: .venv/base.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE)
@@ -42,11 +42,15 @@ stress: .venv/dev.installed
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench
 	$(BIN)/tvmops bench $(addprefix benchmarks/declared.py:,$(DECLARED))
+	$(BIN)/python benchmarks/training.py
 
 # Renews the shipped records for this processor. It goes on from build/tuning, if that is there.
 tuning-logs: .venv/base.installed
 	$(BIN)/tvmops tune softmax_with_cross_entropy softmax log_softmax --budget 420 --log-dir build/tuning
 	$(BIN)/python benchmarks/ship_records.py build/tuning
+
+finetune: .venv/dev.installed .venv/examples.installed
+	$(BIN)/python examples/finetune.py
 
 perplexity: .venv/dev.installed .venv/examples.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE) --target native --dtype float32
