@@ -1,7 +1,7 @@
 import sys
 
-import numpy as np
 import pytest
+from processes import run_python
 
 from tvmops.bench.memory import SMALLEST_INPUT, extra_share
 from tvmops.bench.task import Call
@@ -10,14 +10,22 @@ from tvmops.bench.task import Call
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 @pytest.mark.parametrize("temporaries", [0, 2])
 def test_memory_that_is_freed_within_the_call_is_counted(temporaries):
-    x = np.ones(SMALLEST_INPUT, np.uint8)
+    """It needs a process of its own, as in the benchmark. What earlier tests left would count."""
+    share = run_python(f"""
+        import numpy as np
+        from tvmops.bench.memory import SMALLEST_INPUT, extra_share
+        from tvmops.bench.task import Call
 
-    def run():
-        held = [x.copy() for _ in range(temporaries)]
-        return (x + len(held),)
+        x = np.ones(SMALLEST_INPUT, np.uint8)
 
-    run()
-    assert extra_share(Call(run, input_bytes=x.nbytes)) == pytest.approx(temporaries, abs=0.3)
+        def run():
+            held = [x.copy() for _ in range({temporaries})]
+            return (x + len(held),)
+
+        run()
+        print(extra_share(Call(run, input_bytes=x.nbytes)))
+    """)
+    assert float(share) == pytest.approx(temporaries, abs=0.3)
 
 
 def test_a_small_input_is_not_measured():
