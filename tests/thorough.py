@@ -9,7 +9,7 @@ from tvmops.runtime.processor import runnable_levels
 
 _PATTERNS = (
     r"test_wide_accesses_no_spills_and_no_atomics\[float(16|32|64)-(True|False)-True",
-    r"test_wide_accesses_no_spills_and_no_atomics\[bfloat16-False-True",
+    r"test_wide_accesses_no_spills_and_no_atomics\[(bfloat16-False|float32-True)",
     r"test_properties\.py.*\[float32-hard-(prior|softcap)\]",
     r"test_properties\.py.*\[(float32-soft_float64|float64-soft_float16|float64-hard-weight)",
     r"test_properties\.py.*\[bfloat16-soft",

@@ -113,7 +113,7 @@ def run_tool(command: Sequence[str], text: str = "") -> subprocess.CompletedProc
 
 
 def _end_group(leader: int) -> None:
-    """Use the signal at which compilers remove their temporary files."""
+    """Use the signal at which gcc removes its temporary files."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGTERM)
 
