@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
+from tvmops import forks
 from tvmops.compiler import cache
 from tvmops.compiler.identity import source_identity
 from tvmops.compiler.jobs import Source, Traced
@@ -54,6 +55,7 @@ class Declared(Operator[P]):
         """Name the declaration as it is now. A tuning record made for another is not used."""
         return source_identity(*(self._parts[p] for p in ("body", "gradient") if p in self._parts))
 
+    @forks.held_off()
     def _program(self, variant: Variant, waits: bool = True) -> Program:
         import_tvm()
         from tvmops.compiler.lowering import program

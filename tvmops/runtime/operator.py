@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmops import forks
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime import faults
 from tvmops.runtime.arguments import accept, accept_upstream, check_out, upstream_array
@@ -127,9 +128,10 @@ class Operator(Differentiable[P]):
             keep = version is not None
         except TypeError:
             keep = False
-        asked = request(self._signature, layouts, wrt, options, upstream)
-        kernel = self._kernel(asked.variant, asked.extent, place.gpu)
-        plan = make_plan(self._signature, asked, kernel)
+        with forks.held_off():
+            asked = request(self._signature, layouts, wrt, options, upstream)
+            kernel = self._kernel(asked.variant, asked.extent, place.gpu)
+            plan = make_plan(self._signature, asked, kernel)
         if keep:
             if len(self._plans) >= PLANS_KEPT:
                 self._plans.clear()
