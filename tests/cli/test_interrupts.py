@@ -28,6 +28,8 @@ from tvmops.cli import main; main()
 SCALE = "scale --dtype float32"
 COMMANDS = {
     "build": f"build {SCALE} --target cuda -o kernels",
+    "check": "check scale",
+    "check --emulate": "check scale --device cuda --emulate",
     "bench": f"bench {SCALE} --shape 5000 --set factor=2",
     "tune": f"tune {SCALE} --shape 5000 --set factor=2 --budget 600",
     "show": "show slow.py:slow",

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import hashlib
 import shutil
-import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tvmops.child import run_tool
 from tvmops.compiler import cache
 from tvmops.errors import UnavailableError
 from tvmops.runtime.arrays import address
@@ -99,9 +99,9 @@ def compiled(source: bytes, names: tuple[str, ...]) -> ctypes.CDLL:
             "-fPIC",
         ]
         command = [compiler, *flags, "-xc++", "-", "-o", str(path)]
-        done = subprocess.run(command, input=text, capture_output=True, check=False)
+        done = run_tool(command, text.decode())
         if done.returncode:
-            lines = done.stderr.decode(errors="replace").splitlines()
+            lines = done.stderr.splitlines()
             reason = next((line for line in lines if "error" in line), "no message")
             raise UnavailableError(
                 f"--emulate: {compiler} failed ({reason}). It needs g++ 12 or later."

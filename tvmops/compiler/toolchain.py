@@ -8,13 +8,13 @@ import importlib.util
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tvmops.child import run_tool
 from tvmops.errors import UnavailableError
 
 TVM_VERSIONS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
@@ -137,7 +137,7 @@ def link(subject: str, objects: Sequence[Path], library: Path) -> None:
         "-s",
     ]
     command += [str(_LAUNCHER), *map(str, objects), "-lm", "-o", str(library)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    done = run_tool(command)
     if done.returncode or not library.exists():
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         reason = next((line for line in lines if "error" in line), lines[-1])
