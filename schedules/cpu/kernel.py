@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvmops.compiler.graph import FALSE, TRUE, Buffer, Node, argument, const, select
+from tvmops.compiler.graph import FALSE, TRUE, Buffer, Node, argument, cast, const, select
 from tvmops.compiler.program import FAULTS, Program
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.dtypes import INDEX
@@ -20,6 +20,7 @@ from tvmops.schedules.tir import flat_buffer, index, pointer_type, sequence
 
 PLAN_WORDS = 1024  # The same as in compiler/launcher.c.
 _BEGIN, _END = argument("@begin"), argument("@end")
+_TOO_MANY_BYTES = 2**52  # No malloc gives these, and PLAN_WORDS times as many do not overflow.
 
 
 class _Function:
@@ -56,7 +57,7 @@ class _Function:
         sizes = [const(8)]  # The count of faults is always there, and always first.
         for buffer, used in self.temporaries.items():
             if buffer.name != FAULTS:
-                sizes.append(select(used, size_in_bytes(buffer), 0))
+                sizes.append(select(used, _bytes_to_ask_for(buffer), 0))
         words = [const(len(sizes)), const(len(choices)), *sizes]
         for choice in choices:
             words += [select(choice.active, choice.step.tasks, 0), choice.step.elements]
@@ -66,6 +67,14 @@ class _Function:
         for place, word in enumerate(words):
             emit.add(tirx.BufferStore(self.table, emit.expr(word), [index(place)]))
         return emit.body()
+
+
+def _bytes_to_ask_for(buffer: Buffer) -> Node:
+    """A size that overflowed could pass for a small one, so a huge one is cut short."""
+    elements = const(1, "float64")
+    for extent in buffer.shape:
+        elements *= cast(extent, "float64")
+    return select(elements < _TOO_MANY_BYTES // 8, size_in_bytes(buffer), _TOO_MANY_BYTES)
 
 
 def function(

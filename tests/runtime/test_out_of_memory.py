@@ -36,7 +36,13 @@ def test_a_copy_of_an_input_or_a_gradient():
     assert tvmops.scale(x[:2], factor=2).tolist() == [2, 2]
 
 
-def test_a_kernels_working_space():
+@pytest.mark.parametrize("length", [TOO_MANY, 2**60, 2**62])  # The later sizes overflow.
+def test_a_kernels_working_space(length):
     with pytest.raises(MemoryError, match="working space"):
-        with_a_long_stage(np.ones(2), length=TOO_MANY)
+        with_a_long_stage(np.ones(2), length=length)
     assert with_a_long_stage(np.ones(2), length=3).tolist() == [6, 6]
+
+
+def test_a_result_of_more_bytes_than_numpy_counts():
+    with pytest.raises(MemoryError, match=rf"float64 result of shape \({2**62}, 2\)\.$"):
+        repeated(np.ones(2), times=2**62)

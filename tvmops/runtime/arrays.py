@@ -78,7 +78,12 @@ def allocate(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < _FRESH_PAGES_FROM:
         return np.empty(shape, dtype)
-    block = np.empty((-(-size // _HUGE_PAGE) + 1) * _HUGE_PAGE, np.uint8)
+    try:
+        block = np.empty((-(-size // _HUGE_PAGE) + 1) * _HUGE_PAGE, np.uint8)
+    except (MemoryError, ValueError):  # NumPy raises the second from 2^63 bytes on.
+        raise MemoryError(
+            f"tvmops: there is not enough memory for a {dtype.name} result of shape {shape}."
+        ) from None
     return np.ndarray(shape, dtype, block, -address(block) % _HUGE_PAGE)
 
 
