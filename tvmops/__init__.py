@@ -58,7 +58,12 @@ def __getattr__(name: str) -> object:
     if name == "torch":  # It imports PyTorch, so it waits until it is asked for.
         import importlib
 
-        return importlib.import_module("tvmops.torch")
+        from tvmops.errors import MissingNameError
+
+        try:
+            return importlib.import_module("tvmops.torch")
+        except UnavailableError as error:
+            raise MissingNameError(str(error)) from None
     raise AttributeError(f"module 'tvmops' has no attribute {name!r}")
 
 

@@ -1,6 +1,7 @@
 """The processes that tvmops starts, and that end with it: Python helpers, and compilers."""
 
 import contextlib
+import fcntl
 import importlib
 import os
 import pickle
@@ -10,15 +11,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NoReturn
 
 from tvmops.errors import Error
 
-_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from tvmops.child import main; main({!r})"
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from tvmops.child import main; main({!r}, {})"
 TICK_SECONDS = 0.05  # How soon a wait notices that it is no longer wanted.
 
 _is_child = False  # What a child starts stays in its process group, which is ended as a whole.
+_to_parent = -1
 
 
 class Ended(Exception):
@@ -39,13 +41,18 @@ class Child:
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
         # In a process group of its own, Ctrl-C reaches only the parent, and the compilers that
         # the child starts can be ended with it.
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _MAIN.format(module), *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **environment},
-            start_new_session=not _is_child,
-        )
+        # Answers have a pipe of their own, since even Python's start-up may print.
+        ours, theirs = os.pipe()
+        self._answers = os.fdopen(ours, "rb")
+        with os.fdopen(theirs, "wb"), _above_standard_streams(theirs) as descriptor:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _MAIN.format(module, descriptor), *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[descriptor],
+                env={**os.environ, **environment},
+                start_new_session=not _is_child,
+            )
 
     def send(self, request: object) -> None:
         assert self._process.stdin
@@ -58,8 +65,7 @@ class Child:
     def wait(self, seconds: float, cancelled: Callable[[], bool] = lambda: False) -> None:
         """Return once the answer has come. After TimeoutError or Cancelled it is still due."""
         limit, answers = time.monotonic() + seconds, select.poll()
-        assert self._process.stdout
-        answers.register(self._process.stdout, select.POLLIN)
+        answers.register(self._answers, select.POLLIN)
         while not answers.poll(1000 * TICK_SECONDS):
             if cancelled():
                 raise Cancelled
@@ -67,9 +73,8 @@ class Child:
                 raise TimeoutError
 
     def receive(self) -> Any:
-        assert self._process.stdout
         try:
-            answer = pickle.load(self._process.stdout)
+            answer = pickle.load(self._answers)
         except (EOFError, pickle.UnpicklingError):
             raise self._ended() from None
         if isinstance(answer, Error):
@@ -87,11 +92,22 @@ class Child:
         self._process.kill()
 
     def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:  # This closes the pipes.
+        with (
+            contextlib.suppress(BrokenPipeError),
+            self._answers,
+            self._process,
+        ):  # This closes the pipes.
             self.kill()
 
     def _ended(self) -> Exception:
         return Ended(self._process.wait())
+
+
+@contextlib.contextmanager
+def _above_standard_streams(descriptor: int) -> Iterator[int]:
+    """In a daemon that has closed those, a new pipe takes their numbers."""
+    with os.fdopen(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3), "wb") as copy:
+        yield copy.fileno()
 
 
 def run_tool(command: Sequence[str], text: str = "") -> subprocess.CompletedProcess[str]:
@@ -118,10 +134,12 @@ def _end_group(leader: int) -> None:
         os.killpg(leader, signal.SIGTERM)
 
 
-def main(module: str) -> None:
+def main(module: str, answers: int) -> None:
     """Be the child. It ends as soon as its parent does, even while it hangs in C code."""
-    global _is_child
-    _is_child = True
+    global _is_child, _to_parent
+    _is_child, _to_parent = True, answers
+    with contextlib.suppress(OSError):
+        os.dup2(2, 1)  # What a library prints must not get into a command's report.
 
     def watch() -> None:
         hang_up = select.poll()
@@ -135,8 +153,7 @@ def main(module: str) -> None:
 
 def answer_requests(answer: Callable[[Any], object]) -> NoReturn:
     """Send the parent what `answer` returns for each of its requests, or the Error it raises."""
-    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a library prints must not get among the answers.
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(_to_parent, "wb")
     while True:
         try:
             result = answer(_next(requests))

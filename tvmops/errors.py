@@ -45,3 +45,7 @@ class NoGradientError(UnsupportedError):
 
 class MissingPackageError(UnavailableError, ModuleNotFoundError):
     """An optional package that one of our modules needs, so that `except ImportError` works."""
+
+
+class MissingNameError(UnavailableError, AttributeError):
+    """A bundle's operator or a module that is not there, so that hasattr() works."""

@@ -64,7 +64,17 @@ def home(tmp_path):
 @pytest.mark.parametrize("send", [os.kill, pytest.param(os.killpg, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_that_is_stuck(name, send, home):
+    interrupt(name, send, signal.SIGINT, home)
+
+
+def test_a_terminated_build_leaves_no_temporary_folder(home):
+    interrupt("build", os.kill, signal.SIGTERM, home)
+    assert not list(home.glob("tvmops-*"))
+
+
+def interrupt(name, send, number, home):
     variables = {
+        "TMPDIR": home,
         "HOME": home,
         "CUDA_HOME": home,
         "CC": "cc",
@@ -83,7 +93,7 @@ def test_a_command_that_is_stuck(name, send, home):
         )
     wait_until(lambda: (home / "stuck").exists() or command.poll() is not None, 120)
     assert command.pid in started_from(home), (home / "errors").read_text()
-    send(command.pid, signal.SIGINT)
-    assert command.wait(30) == 130
+    send(command.pid, number)
+    assert command.wait(30) == 128 + number
     wait_until(lambda: not started_from(home))
     assert "Traceback" not in (home / "errors").read_text()

@@ -158,3 +158,26 @@ def test_a_missing_or_broken_c_compiler_says_what_to_install(variables, tmp_path
     with pytest.raises(tvmops.UnavailableError, match=words):
         find_kernel(loss, PLAIN)
     assert modules() == []
+
+
+def test_a_first_call_after_main_has_ended_in_a_python_that_prints_at_its_start(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('hello', flush=True)")
+    code = f"""
+        import threading, tvmops
+        def later():
+            threading.main_thread().join()
+            {SCALE_CALL}
+        threading.Thread(target=later).start()
+    """
+    variables = {
+        "PYTHONPATH": f"{tmp_path}:{PACKAGE.parent}",
+        "TVMOPS_CACHE_DIR": tmp_path / "cache",
+    }
+    assert run_python(code, **variables) == "hello\n0.0 2.0 4.0"
+
+
+def test_odd_variables(monkeypatch):
+    monkeypatch.setenv("TVMOPS_CACHE_DIR", "~no such user/cache")
+    assert cache_folder.location().name == "cache"
+    monkeypatch.setenv("CC", '"gcc')
+    assert c_compiler() is None

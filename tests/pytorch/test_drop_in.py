@@ -172,8 +172,9 @@ def test_without_pytorch():
     code = """
         import sys, tvmops
         sys.modules["torch"] = None
+        assert not hasattr(tvmops, "torch")
         try:
-            tvmops.torch
+            import tvmops.torch
         except ImportError as error:
             print(isinstance(error, tvmops.UnavailableError), error)
     """

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import pickle
 import re
 import shlex
@@ -23,7 +24,7 @@ from processes import NO_TVM, run_python
 
 import tvmops
 from tvmops import softmax_with_cross_entropy as loss
-from tvmops.runtime import bundle
+from tvmops.runtime import bundle, library
 from tvmops.runtime.processor import portable_levels, runnable_levels
 
 TYPES = [("float32", None), ("float32", "float32")]
@@ -160,3 +161,23 @@ def test_a_path_that_is_no_bundle(tmp_path, name, words):
     (tmp_path / "file").touch()
     with pytest.raises(tvmops.UnavailableError, match=f"{words}.*`tvmops build -o "):
         tvmops.load(tmp_path / name)
+
+
+def test_a_loaded_bundle_outlives_files_that_are_copied_over_it(copy, bundle_folder):
+    run_python(
+        f"""
+        import shutil, numpy as np, tvmops
+        operator = tvmops.load({str(copy)!r}).softmax_with_cross_entropy
+        x = np.ones((2, 3), np.float32)
+        before = operator.value_and_grad(x, [0, 1])[0]
+        shutil.copytree({str(bundle_folder)!r}, {str(copy)!r}, dirs_exist_ok=True)
+        assert operator.value_and_grad(x, [0, 1])[0] == before
+        """
+    )
+
+
+def test_it_loads_where_code_cannot_run_from_memory(copy, monkeypatch):
+    monkeypatch.setattr(library, "_loaded", {})
+    monkeypatch.delattr(os, "memfd_create")
+    value = tvmops.load(copy).softmax_with_cross_entropy(np.zeros((1, 4), np.float32), [0])
+    assert value == pytest.approx(np.log(4))

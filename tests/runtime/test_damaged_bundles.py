@@ -27,7 +27,9 @@ def folder(tmp_path):
 
 @pytest.fixture
 def _nothing_loads(monkeypatch):
-    monkeypatch.setattr(bundle, "open_library", lambda path: pytest.fail(f"{path} was loaded"))
+    monkeypatch.setattr(
+        bundle, "open_library", lambda path, code: pytest.fail(f"{path} was loaded")
+    )
 
 
 def linked_outside(path, data):

@@ -20,7 +20,7 @@ from tvmops.version import VERSION
 
 _PACKAGES = ("numpy", "apache-tvm", "apache-tvm-ffi", "torch", "jax", "matplotlib")
 _USES = {
-    "torch": "a peer in `tvmops bench`",
+    "torch": "`tvmops.torch` and a peer in `tvmops bench`",
     "jax": "a peer in `tvmops bench`",
     "matplotlib": "`tvmops bench --plot`",
 }
@@ -87,7 +87,7 @@ def info(
         "GPUs": ", ".join(gpus) or "none",
         "nvcc": report["nvcc"] or "not found",
         "C compiler": report["c_compiler"] or "not found",
-        "cache": f"{cache_folder.location()}: {len(modules)} modules, {size / 1e6:.1f} MB",
+        "cache": f"{cache_folder.location()}: {size / 1e6:.1f} MB, modules: {len(modules)}",
         "missing": f"\n{'':16}".join(missing) or "nothing",
     }
     for name, text in lines.items():

@@ -23,7 +23,7 @@ _OWN_NAME = re.compile(r"tvmops-.+-[0-9a-f]{32}\.(so|zip|lock)")
 
 def location() -> Path:
     if named := os.environ.get("TVMOPS_CACHE_DIR"):
-        return Path(named).expanduser()
+        return Path(os.path.expanduser(named))  # noqa: PTH111  Path's own raises for an unknown user.
     import platformdirs
 
     return platformdirs.user_cache_path("tvmops")

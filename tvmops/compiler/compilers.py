@@ -43,10 +43,18 @@ def compile_all(
     """Write each job's object file into `folder`, and call `done` after each."""
     check_tools(jobs)
     count = max(len(jobs) // JOBS_PER_HELPER, 1)
-    if min(count, usable_cores()) == 1 and "tvm" in sys.modules:
-        for job in jobs:
-            _compile(job, folder)
-            done(job)
+    if min(count, usable_cores()) == 1:  # With no pool, which Python refuses once `main` has ended.
+        with (
+            contextlib.nullcontext()
+            if "tvm" in sys.modules
+            else contextlib.closing(_Helper()) as helper
+        ):
+            for job in jobs:
+                if helper:
+                    helper.compile(job, folder, False, math.inf)
+                else:
+                    _compile(job, folder)
+                done(job)
         return
     with Compilers(count) as compilers:
         for job, error in compilers.each(jobs, folder):

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -15,7 +16,7 @@ def find(reference: str) -> Declared[...]:
     """Run the file or import the module, once, and return its operator."""
     where, _, name = reference.rpartition(":")
     is_file = where.endswith(".py") or "/" in where
-    path = Path(where).expanduser().absolute()
+    path = Path(os.path.expanduser(where)).absolute()  # noqa: PTH111
     if is_file and not path.is_file():
         raise InvalidArgumentError(f"{where}: there is no such file.")
     folder = str(path.parent if is_file else Path.cwd())

@@ -94,7 +94,10 @@ tirx: Any = _Lazy("tvm.tirx")
 
 def c_compiler() -> list[str] | None:
     """Return the command that CC names, or else the first usual one on the path."""
-    named = shlex.split(os.environ.get("CC", ""))
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError:  # A quote is left open, so it names nothing.
+        return None
     for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
             return command

@@ -8,7 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tvmops.errors import CorruptFileError, Error, InvalidArgumentError, UnavailableError
+from tvmops.errors import (
+    CorruptFileError,
+    Error,
+    InvalidArgumentError,
+    MissingNameError,
+    UnavailableError,
+)
 from tvmops.runtime import advice, manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
 from tvmops.runtime.cuda.kernel import CudaKernel
@@ -19,10 +25,6 @@ from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.tuning import Extent
 from tvmops.runtime.variant import Variant
-
-
-class MissingOperatorError(UnavailableError, AttributeError):
-    """A bundle has no operator of that name. As an AttributeError, it lets hasattr() work."""
 
 
 class Bundle:
@@ -42,7 +44,9 @@ class Bundle:
         self._module = next((modules[level] for level in self._levels if level in modules), None)
         if not (self._module or self._cuda):
             raise self._no_code(str(folder), None)
-        self._library = self._module and open_library(folder / self._module.file)
+        self._library = self._module and open_library(
+            folder / self._module.file, contents[self._module]
+        )
         self._operators = {
             e.signature.name: BundledOperator(self, e) for e in self._manifest.operators
         }
@@ -53,7 +57,7 @@ class Bundle:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise MissingOperatorError(
+        raise MissingNameError(
             f"{self._folder}: the bundle has no operator named {name}. "
             f"It has {', '.join(self._operators)}."
         )

@@ -1,6 +1,9 @@
 """Loads a compiled module and calls its kernels through their plain C interface."""
 
+import contextlib
 import ctypes
+import hashlib
+import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +15,7 @@ from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
 _NO_MEMORY = -1  # The same as in compiler/launcher.c.
+_loaded: dict[bytes, ctypes.CDLL] = {}
 
 # Runs a kernel in a place, on the values of `Signature.call_slots`. It returns 0, or the fault for
 # which it refused the data before it wrote any result.
@@ -57,10 +61,29 @@ class CpuKernel:
         return run
 
 
-def open_library(path: Path) -> ctypes.CDLL:
-    """Load a module, which stays loaded until the process ends."""
+def open_library(path: Path, code: bytes | None = None) -> ctypes.CDLL:
+    """Load a module, which stays loaded until the process ends. `code` is its verified content.
+
+    It runs from a private copy, since overwriting a mapped file would crash the process.
+    """
+    with contextlib.suppress(OSError, AttributeError):  # Some systems run no code from memory.
+        code = code or path.read_bytes()
+        digest = hashlib.sha256(code).digest()
+        if digest not in _loaded:
+            _loaded[digest] = _from_memory(code, digest)
+        return _loaded[digest]
     try:
         return ctypes.CDLL(str(path.absolute()))
     except OSError as error:
         reason = str(error).removeprefix(f"{path.absolute()}: ")
         raise UnavailableError(f"{path}: the system cannot load this module: {reason}.") from None
+
+
+def _from_memory(code: bytes, digest: bytes) -> ctypes.CDLL:
+    with os.fdopen(os.memfd_create("tvmops"), "wb") as file:
+        file.write(code)
+        file.flush()
+        # The loader knows a library by its path, and a descriptor's number is soon used again.
+        # So the path spells the digest, in steps that lead nowhere.
+        steps = f"{int.from_bytes(digest):b}".replace("0", "/").replace("1", "./")
+        return ctypes.CDLL(f"/proc/self/fd/{steps}{file.fileno()}")

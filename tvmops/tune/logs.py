@@ -21,7 +21,7 @@ _START = re.compile(rb'(?=\{"format":)')
 def own_folder() -> Path:
     """Return where the user's logs are: a job writes there, and calls read them."""
     if named := os.environ.get("TVMOPS_TUNING_LOGS"):
-        return Path(named).expanduser()
+        return Path(os.path.expanduser(named))  # noqa: PTH111  Path's own raises for an unknown user.
     import platformdirs
 
     return platformdirs.user_data_path("tvmops") / "tuning_logs"
