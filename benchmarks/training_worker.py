@@ -138,6 +138,7 @@ class Runner:
         """Return the median seconds of one step or more. Each includes freeing its results."""
         step, clock = self.step, time.perf_counter
         times: list[float] = []
+        step()  # A virtual machine takes back memory that lay free, and is slow to return it.
         gc.disable()
         deadline = clock() + duration
         while not times or clock() < deadline:

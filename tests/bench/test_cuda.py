@@ -140,6 +140,7 @@ def test_only_the_call_is_timed_and_a_small_input_is_flushed(clock, monkeypatch,
 def test_contenders_prepare_one_at_a_time():
     log = []
     worker = SimpleNamespace(send=lambda _: log.append("send"), receive=lambda: log.append("get"))
+    worker.contender = None
     list(measure._answers([worker] * 2, Task(OP, Workload((6, 7), device="cuda"), 1)))
     assert log == ["send", "get"] * 2
 

@@ -57,7 +57,7 @@ def test_a_killed_job_resumes_through_two_servers_of_which_one_is_lost(
     # Whether a candidate wins depends on the machine. Its kernel must serve a call either way.
     final = next(r for r in logged(tmp_path) if r.final and r.subject.variant.gradients)
     assert final.name in [result["record"] for result in results]
-    winner = replace(final, won=True, date="9999")
+    winner = replace(final, won=True, date="2999-01-01T00:00:00+00:00")
     logs.append(logs.path_in(tmp_path, LEVEL, "scale"), [winner])
     monkeypatch.setenv("TVMOPS_TUNING_LOGS", str(tmp_path))
     monkeypatch.setattr(tvmops.scale, "_plans", {})

@@ -77,7 +77,7 @@ class Pass:
         matrix = self._arrays[MATRIX]
         tiles = self._tiles(whole=products.takes(matrix))
         for tile in tiles:
-            products.multiply(logits[:, tile], hidden, products.cast(matrix[tile]).T, False)
+            products.project(logits[:, tile], hidden, products.cast(matrix[tile]))
         if self._bias is not None:
             logits += self._bias
         losses = self._losses(logits, labels, upstream)

@@ -13,6 +13,9 @@ from tvmops.runtime.arrays import HOST
 from tvmops.runtime.linear.signature import NAME
 from tvmops.runtime.place import Place
 
+# PyTorch's CPU library (MKL) made logits a third faster in such strips than in one wide product.
+CLASSES_FOR_EACH_THREAD = 128
+
 
 class Products:
     """Products of two `operand` arrays, summed in the compute type."""
@@ -38,6 +41,10 @@ class Products:
         place = self.place
         return any(place.geometry(view).is_clean(self.operand) for view in (array, array.T))
 
+    def project(self, logits: Any, hidden: Any, matrix: Any) -> None:
+        """Write `hidden @ matrix.T`."""
+        self.multiply(logits, hidden, matrix.T, False)
+
     def multiply(self, out: Any, a: Any, b: Any, add: bool) -> None:
         if add:
             out += a @ b
@@ -56,6 +63,12 @@ class TorchProducts(Products):
     def quiet(self) -> Iterator[None]:
         with self.library.no_grad():  # Autocast leaves alone a product that has an `out`.
             yield
+
+    def project(self, logits: Any, hidden: Any, matrix: Any) -> None:
+        threads = self.library.get_num_threads()
+        width = max(len(matrix), 1) if self.place.gpu else CLASSES_FOR_EACH_THREAD * threads
+        for part, weights in zip(logits.split(width, 1), matrix.split(width), strict=True):
+            self.multiply(part, hidden, weights.T, False)
 
     def multiply(self, out: Any, a: Any, b: Any, add: bool) -> None:
         wider = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
