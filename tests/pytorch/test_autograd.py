@@ -124,6 +124,12 @@ def test_a_constant_that_changes_before_the_backward_pass():
     assert_close(x.grad, torch.full((5,), 6.0))
 
 
+def test_a_large_result_is_an_ordinary_tensor():
+    x = torch.arange(9_000_000.0)
+    assert (result := tvmops.scale(x, factor=2.0)).equal(2 * x)
+    assert result.storage_offset() == 0 and result.untyped_storage().resizable()
+
+
 def test_lists_numbers_and_empty_tensors():
     x = randn(6, 37)
     assert_close(loss(x, LABELS.tolist()), F.cross_entropy(x, LABELS))

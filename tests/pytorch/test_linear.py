@@ -86,6 +86,24 @@ def test_seeded_combinations_of_every_option(library, soft, reduction):
             assert_close(tensors, expected, rtol=2e-5, atol=2e-5)
 
 
+def test_more_classes_than_one_strip():
+    (hidden, matrix, bias), labels = (
+        layer(classes=128 * torch.get_num_threads() + 150),
+        labels_for(12),
+    )
+    for given in matrix, matrix.T.contiguous().T, matrix.double():
+        value, found = fused.value_and_grad(
+            hidden, given, labels, bias=bias, wrt=ALL, chunk_bytes=9000
+        )
+        assert_close(
+            (value, found),
+            exact(hidden, matrix, bias, labels),
+            check_dtype=False,
+            rtol=2e-5,
+            atol=1e-6,
+        )
+
+
 def test_finite_differences():
     hidden, matrix, bias = (x.numpy() for x in layer((4,), 6, 3))
     report = tvmops.check_grad(fused, (hidden, matrix, np.array([1, -100, 5, 0])), {"bias": bias})

@@ -21,9 +21,9 @@ _pointer_at = ctypes.c_size_t.from_address
 _SPARE = np.zeros(8)
 NOTHING = _SPARE.ctypes.data
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 HUGE_PAGES_FROM = 4 << 20  # As in NumPy.
-_FRESH_PAGES_FROM = 32 << 20  # Below this, malloc reuses memory that has been faulted in.
+FRESH_PAGES_FROM = 32 << 20  # Below this, malloc reuses memory that has been faulted in.
 
 
 def address(array: Any) -> int:
@@ -76,15 +76,15 @@ def allocate(shape: Shape, dtype: np.dtype) -> np.ndarray:
     of a call.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < _FRESH_PAGES_FROM:
+    if size < FRESH_PAGES_FROM:
         return np.empty(shape, dtype)
     try:
-        block = np.empty((-(-size // _HUGE_PAGE) + 1) * _HUGE_PAGE, np.uint8)
+        block = np.empty((-(-size // HUGE_PAGE) + 1) * HUGE_PAGE, np.uint8)
     except (MemoryError, ValueError):  # NumPy raises the second from 2^63 bytes on.
         raise MemoryError(
             f"tvmops: there is not enough memory for a {dtype.name} result of shape {shape}."
         ) from None
-    return np.ndarray(shape, dtype, block, -address(block) % _HUGE_PAGE)
+    return np.ndarray(shape, dtype, block, -address(block) % HUGE_PAGE)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import numpy as np
 
 from tvmops.errors import CallError, InvalidArgumentError
 from tvmops.runtime.arguments import accept, accept_untyped, is_tensor, place_of
+from tvmops.runtime.arrays import HOST
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.place import Layouts, Place, Shape
 from tvmops.runtime.signature import Signature
@@ -30,6 +31,9 @@ class Differentiable(Generic[P]):
         self._signature = signature
         self._names = tuple(spec.name for spec in signature.inputs)
         self._positional = sum(not spec.keyword for spec in signature.inputs)
+        needed = max(i + 1 for i, spec in enumerate(signature.inputs) if not spec.optional)
+        self._plain_types = (np.ndarray,) * needed if needed <= self._positional else None
+        self._left_out = (None,) * (len(self._names) - needed)
         self.__name__ = self.__qualname__ = signature.name
         self.__doc__ = signature.doc
         self.__signature__ = signature.python
@@ -133,6 +137,8 @@ class Differentiable(Generic[P]):
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Place, Arrays]:
         """Return the arrays' place and the arrays, and leave only the options in `kwargs`."""
+        if self._is_plain(args, kwargs):
+            return HOST, (*args, *self._left_out)
         values = self._inputs(args, kwargs)
         name, place = self.__name__, place_of(self.__name__, values[0])
         arrays: list[Any] = []
@@ -142,6 +148,11 @@ class Differentiable(Generic[P]):
             else:
                 arrays.append(None if value is None else accept(name, spec.name, value, place))
         return place, arrays
+
+    def _is_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Tell whether this is the usual call: NumPy arrays by position, and no other input."""
+        types = tuple(map(type, args))
+        return types == self._plain_types and kwargs.keys().isdisjoint(self._names)
 
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Return what is given for each input, and take it out of `kwargs`."""

@@ -1,6 +1,7 @@
 """One pass through the rows: for each chunk the logits, their loss, and the gradients' products."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -74,10 +75,8 @@ class Pass:
         labels = self._batch.labels[rows] if call.hard else self._gather(self._arrays[LABELS], rows)
         if call.hard and place.gpu:  # An ignored row may hold NaN, which no zero would cancel.
             hidden.masked_fill_((labels == call.options["ignore_index"])[:, None], 0)
-        matrix = self._arrays[MATRIX]
-        tiles = self._tiles(whole=products.takes(matrix))
-        for tile in tiles:
-            products.project(logits[:, tile], hidden, products.cast(matrix[tile]))
+        for tile, part in self._parts_of_matrix():
+            products.multiply(logits[:, tile], hidden, part.T, False)
         if self._bias is not None:
             logits += self._bias
         losses = self._losses(logits, labels, upstream)
@@ -89,12 +88,11 @@ class Pass:
         d_logits = products.cast(logits)
         if HIDDEN in sums:
             d_hidden = place.empty((len(rows), call.features), call.real)
-            for number, tile in enumerate(tiles):
-                part = products.cast(matrix[tile])
-                products.multiply(d_hidden, d_logits[:, tile], part, number > 0)
+            for tile, part in self._parts_of_matrix():
+                products.multiply(d_hidden, d_logits[:, tile], part, tile.start > 0)
             sums[HIDDEN][rows] = d_hidden
         if MATRIX in sums:
-            for tile in self._tiles(whole=products.adds_in_place or not add):
+            for tile in self._tiles(copied=add and not products.adds_in_place):
                 products.multiply(sums[MATRIX][tile], d_logits[:, tile].T, hidden, add)
         return losses
 
@@ -118,9 +116,17 @@ class Pass:
             rows = rows // size
         return array[tuple(reversed(index))] if index else array[None][rows]
 
-    def _tiles(self, whole: bool) -> list[slice]:
-        starts = range(0, max(self._call.classes, 1), self._tile)
-        return [slice(None)] if whole else [slice(start, start + self._tile) for start in starts]
+    def _parts_of_matrix(self) -> Iterator[tuple[slice, Any]]:
+        """Yield each tile of classes, with its rows of the matrix as an operand."""
+        matrix = self._arrays[MATRIX]
+        copied = not self._products.takes(matrix)
+        for tile in self._tiles(copied):
+            yield tile, self._products.cast(matrix[tile]) if copied else matrix[tile]
+
+    def _tiles(self, copied: bool) -> list[slice]:
+        classes = max(self._call.classes, 1)
+        width = min(self._products.strip, self._tile if copied else classes)
+        return [slice(start, start + width) for start in range(0, classes, width)]
 
     def _boost(self) -> Any:
         """Return what stands for the reduction's scale while gradients pass through float16."""

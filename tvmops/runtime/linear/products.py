@@ -13,7 +13,7 @@ from tvmops.runtime.arrays import HOST
 from tvmops.runtime.linear.signature import NAME
 from tvmops.runtime.place import Place
 
-# PyTorch's CPU library (MKL) made logits a third faster in such strips than in one wide product.
+# PyTorch's CPU library (MKL) is faster on such strips of the classes than on all at once.
 CLASSES_FOR_EACH_THREAD = 128
 
 
@@ -22,6 +22,7 @@ class Products:
 
     library: Any = np
     adds_in_place = False
+    strip = sys.maxsize  # The most classes that one product should take.
 
     def __init__(self, place: Place, operand: np.dtype) -> None:
         self.place, self.operand = place, operand
@@ -41,10 +42,6 @@ class Products:
         place = self.place
         return any(place.geometry(view).is_clean(self.operand) for view in (array, array.T))
 
-    def project(self, logits: Any, hidden: Any, matrix: Any) -> None:
-        """Write `hidden @ matrix.T`."""
-        self.multiply(logits, hidden, matrix.T, False)
-
     def multiply(self, out: Any, a: Any, b: Any, add: bool) -> None:
         if add:
             out += a @ b
@@ -58,17 +55,13 @@ class TorchProducts(Products):
     def __init__(self, place: Place, operand: np.dtype) -> None:
         super().__init__(place, operand)
         self.library = sys.modules["torch"]
+        if place.gpu is None:
+            self.strip = CLASSES_FOR_EACH_THREAD * self.library.get_num_threads()
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[None]:
         with self.library.no_grad():  # Autocast leaves alone a product that has an `out`.
             yield
-
-    def project(self, logits: Any, hidden: Any, matrix: Any) -> None:
-        threads = self.library.get_num_threads()
-        width = max(len(matrix), 1) if self.place.gpu else CLASSES_FOR_EACH_THREAD * threads
-        for part, weights in zip(logits.split(width, 1), matrix.split(width), strict=True):
-            self.multiply(part, hidden, weights.T, False)
 
     def multiply(self, out: Any, a: Any, b: Any, add: bool) -> None:
         wider = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}

@@ -18,6 +18,7 @@ from tvmops.runtime.place import Geometry, Place, Shape
 
 _LARGEST_INDEX = np.iinfo(np.int64).max
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_POPULATE_WRITE = 23  # Linux 5.14 has this advice. Earlier ones refuse it, which does no harm.
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -139,9 +140,7 @@ class HostTensors(Tensors):
             raise MemoryError(
                 f"tvmops: there is not enough memory for a {dtype.name} tensor of shape {shape}."
             ) from None
-        # Unlike NumPy, PyTorch asks for no huge pages, and small ones triple the time of a call.
-        skew = tensor.data_ptr() % mmap.PAGESIZE
-        _madvise(tensor.data_ptr() - skew, size + skew, mmap.MADV_HUGEPAGE)
+        _prepare_pages(tensor.data_ptr(), size)
         return tensor
 
 
@@ -159,6 +158,15 @@ class OtherTensors(Tensors):
 
     def accept(self, operator: str, name: str, array: Any) -> Any:
         raise UnavailableError(f"{operator}: {name} is {self}, but must be on the CPU or on CUDA.")
+
+
+def _prepare_pages(address: int, size: int) -> None:
+    """Ask for huge pages, as NumPy does and PyTorch does not: small ones triple a call's time."""
+    start, end = address - address % mmap.PAGESIZE, address + size
+    _madvise(start, end - start, mmap.MADV_HUGEPAGE)
+    if size >= arrays.FRESH_PAGES_FROM:  # Both ends stay on small ones, which come cheaper at once.
+        _madvise(start, -start % arrays.HUGE_PAGE, _POPULATE_WRITE)
+        _madvise(end - end % arrays.HUGE_PAGE, end % arrays.HUGE_PAGE, _POPULATE_WRITE)
 
 
 HOST_TENSORS = HostTensors()
