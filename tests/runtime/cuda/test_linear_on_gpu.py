@@ -8,6 +8,7 @@ from torch_cases import gradients, labels_for, randn
 
 import tvmops
 from tvmops.runtime.linear.products import TorchProducts
+from tvmops.runtime.pytorch.places import HOST_TENSORS
 
 
 @pytest.fixture
@@ -68,5 +69,5 @@ def test_z_loss_does_not_overflow_float16_operands(operands, weight, z_loss):
 
 def test_pytorch_accepts_the_call_of_the_widening_product():
     out = torch.empty(4, 4, device="meta")
-    TorchProducts(None, None).multiply(out, out.half(), out.half(), True)
+    TorchProducts(HOST_TENSORS, None).multiply(out, out.half(), out.half(), True)
     assert out.dtype == torch.float32
