@@ -8,7 +8,7 @@ from tvmops.bench.measure import ROUNDS
 
 MEGABYTE = 10**6
 FUSED_MEMORY = 128 * MEGABYTE
-SLOW_ROUNDS = 3  # A fused step takes the CPU seconds.
+SLOW_ROUNDS = 5  # A fused step takes the CPU seconds.
 TINY_TOKENS, TINY_FEATURES, TINY_CLASSES = 24, 16, 301
 
 

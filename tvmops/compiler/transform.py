@@ -8,7 +8,7 @@ from typing import Any
 
 from tvmops.compiler.declaration import Declared, UserOperator
 from tvmops.errors import CallError
-from tvmops.runtime.differentiable import Wrt, tracer
+from tvmops.runtime.differentiable import BY_IDENTITY, Wrt, tracer
 from tvmops.runtime.plan import Plan
 from tvmops.runtime.signature import Input, Signature
 
@@ -104,4 +104,5 @@ def _names(fn: Any, count: int) -> tuple[str, ...]:
 
 
 transform = Transform()
+BY_IDENTITY[id(transform)] = transform
 transform.__signature__ = inspect.signature(transform.__call__)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """The callable that users hold: the call, `value_and_grad` and `vjp`."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
 from typing import Any, Generic, ParamSpec, Self
@@ -21,6 +22,8 @@ Wrt = str | int | tuple[str | int, ...]
 # From the inputs and an upstream to the gradients. It keeps no input, so that autograd can.
 Backward = Callable[[Arrays, Any], tuple[Any, ...]]
 
+# Dynamo can pass an object's identity to a function that it does not trace, but not the object.
+BY_IDENTITY: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _UNTYPED = (list, tuple, float, int)
 
 
@@ -28,6 +31,7 @@ class Differentiable(Generic[P]):
     """A function of arrays with its gradients. A subclass computes them."""
 
     def __init__(self, signature: Signature) -> None:
+        BY_IDENTITY[id(self)] = self
         self._signature = signature
         self._names = tuple(spec.name for spec in signature.inputs)
         self._positional = sum(not spec.keyword for spec in signature.inputs)

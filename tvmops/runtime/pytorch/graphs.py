@@ -14,6 +14,7 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from tvmops.errors import UnsupportedError
+from tvmops.runtime.differentiable import BY_IDENTITY
 from tvmops.runtime.options import check_names
 from tvmops.runtime.pytorch.custom_ops import custom_ops
 from tvmops.runtime.pytorch.places import is_wrapper
@@ -21,9 +22,10 @@ from tvmops.runtime.pytorch.places import is_wrapper
 Args = tuple[Any, ...]
 # An operator, or `transform` with its function.
 Subject = Any
+_GUARDS_FUNCTIONS = torch.__version__ >= (2, 13)  # 2.8 does not, and those between are untried.
 _UNFIT = (
-    "transform: a graph cannot hold this function. Use a plain one that captures nothing, and pass "
-    "what it needs as arrays, as in transform(lambda a, k: a * k, x, self.k)."
+    "transform: a graph cannot hold this function. With PyTorch 2.13 or later, use a plain one "
+    "and pass what it captures as arrays, as in transform(lambda a, k: a * k, x, self.k)."
 )
 
 
@@ -88,7 +90,7 @@ def autocast(arrays: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:
 
 def _arguments(subject: Subject, args: Args, kwargs: dict[str, Any], wrt: Any) -> tuple[Any, ...]:
     owner, fn = subject if isinstance(subject, tuple) else (subject, None)
-    *facts, inputs, defaults = _describe(owner, fn, len(args), tuple(kwargs), wrt)
+    *facts, inputs, defaults = _describe(id(owner), fn, len(args), tuple(kwargs), wrt)
     given = (*args, *kwargs.values())
     first = given[inputs[0][0]]
     arrays = [None if at is None else _tensor(given[at], kind, first) for at, kind in inputs]
@@ -109,9 +111,10 @@ def _tensor(value: Any, kind: str, first: Any) -> Any:
 
 
 def _describe(
-    owner: Any, fn: Any, count: int, keywords: tuple[str, ...], wrt: Any
+    identity: int, fn: Any, count: int, keywords: tuple[str, ...], wrt: Any
 ) -> tuple[Any, ...]:
     """Register the operator's ops, and say where in the call each of their arguments is."""
+    owner = BY_IDENTITY[identity]
     operator = owner if fn is None else owner._operator(fn, count)
     signature, ops = operator._signature, custom_ops(operator)
     places = {name: count + i for i, name in enumerate(keywords)}
@@ -134,7 +137,7 @@ def _fits_a_graph(subject: Subject) -> bool:
     from torch._dynamo.comptime import comptime
 
     fn = subject[1]
-    if type(fn) is FunctionType:
+    if _GUARDS_FUNCTIONS and type(fn) is FunctionType:
         comptime(_break_unless_constant)
         # Dynamo takes two closures of one code for the same, unless it sees their identity used.
         if _is_guarded(fn, id(fn)):
