@@ -6,6 +6,7 @@ keeps TVM's 200 MB out of a process that only calls operators, and a crash out o
 
 import contextlib
 import math
+import os
 import queue
 import sys
 import tempfile
@@ -181,6 +182,8 @@ def serve() -> None:
 
     def answer(request: tuple[Job, Path, bool]) -> None:
         job, folder, linked = request
+        # The parent removes this folder, also if it has had to kill the helper.
+        tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
         try:
             _compile(job, folder)
             if linked:
