@@ -32,7 +32,7 @@ def test_wide_accesses_no_spills_and_no_atomics(dtype, soft, every_option):
     ]
     binary, report = nvcc.run("test", source, "-fatbin", "--no-compress", *codes, "-Xptxas=-v")
     ptx = binary[binary.index(b"\n.version ") :].partition(b"\0")[0].decode()
-    kernels = dict(re.findall(r"\.entry (\w+)\((.*?)\n}", ptx, re.DOTALL))
+    kernels = dict(entry.split("(", 1) for entry in ptx.split(".entry ")[1:])
     assert kernels.keys() == {step.name for step in description.steps}
     assert not re.search(r"\s(atom|red)\.", ptx)
     (team,) = (body for name, body in kernels.items() if name.startswith("team_rows"))
