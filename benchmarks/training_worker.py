@@ -1,8 +1,6 @@
 """Runs inside a contender's process: makes its training step ready, and measures it on request."""
 
 import functools
-import gc
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +12,7 @@ from training_rows import Contender, Job
 
 import tvmops
 from tvmops.bench.memory import extra_share
-from tvmops.bench.serve import Absent
+from tvmops.bench.serve import Absent, failure, median_seconds
 from tvmops.bench.task import INPUT_SEED, Call
 from tvmops.bench.torch_peer import compile_afresh, to_numpy
 from tvmops.child import answer_requests
@@ -135,18 +133,7 @@ class Runner:
         return [to_numpy(result.cpu()) for result in results], seconds, extra
 
     def turn(self, duration: float) -> float:
-        """Return the median seconds of one step or more. Each includes freeing its results."""
-        step, clock = self.step, time.perf_counter
-        times: list[float] = []
-        step()  # A virtual machine takes back memory that lay free, and is slow to return it.
-        gc.disable()
-        deadline = clock() + duration
-        while not times or clock() < deadline:
-            start = clock()
-            step()
-            times.append(clock() - start)
-        gc.enable()
-        return statistics.median(times)
+        return median_seconds(Call(self.step), duration)
 
     def answer(self, request: tuple) -> object:
         method, *arguments = request
@@ -155,8 +142,7 @@ class Runner:
         except UnsupportedError as error:
             return Absent(f"skipped: {error}")
         except Exception as error:  # A peer may raise anything, and the others can still be timed.
-            summary = str(error).strip().partition("\n")[0]
-            return Absent(f"failed: {type(error).__name__}: {summary}", failed=True)
+            return failure(error)
 
 
 def serve() -> None:

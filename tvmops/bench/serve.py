@@ -60,8 +60,12 @@ def _prepare(
             return None, error
         if isinstance(error, UnsupportedError):
             return None, Absent(f"declined: {error}")
-        summary = str(error).strip().partition("\n")[0]
-        return None, Absent(f"failed: {type(error).__name__}: {summary}", failed=True)
+        return None, failure(error)
+
+
+def failure(error: Exception) -> Absent:
+    summary = str(error).strip().partition("\n")[0]
+    return Absent(f"failed: {type(error).__name__}: {summary}", failed=True)
 
 
 def median_seconds(call: Call, duration: float) -> float:

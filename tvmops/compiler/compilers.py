@@ -44,17 +44,16 @@ def compile_all(
     """Write each job's object file into `folder`, and call `done` after each."""
     check_tools(jobs)
     count = max(len(jobs) // JOBS_PER_HELPER, 1)
-    if min(count, usable_cores()) == 1:  # With no pool, which Python refuses once `main` has ended.
-        with (
-            contextlib.nullcontext()
-            if "tvm" in sys.modules
-            else contextlib.closing(_Helper()) as helper
-        ):
+    alone = min(count, usable_cores()) == 1
+    if alone and "tvm" in sys.modules:
+        for job in jobs:
+            _compile(job, folder)
+            done(job)
+        return
+    if alone:  # With no pool, which Python refuses once `main` has ended.
+        with contextlib.closing(_Helper()) as helper:
             for job in jobs:
-                if helper:
-                    helper.compile(job, folder, False, math.inf)
-                else:
-                    _compile(job, folder)
+                helper.compile(job, folder, False, math.inf)
                 done(job)
         return
     with Compilers(count) as compilers:

@@ -174,6 +174,9 @@ class Differentiable(Generic[P]):
                 raise self._call_error(f"{spec.name} is missing")
         return values
 
+    def _named(self, arrays: Arrays) -> dict[str, Any]:
+        return {name: a for name, a in zip(self._names, arrays, strict=True) if a is not None}
+
     def _call_error(self, problem: str) -> CallError:
         name = self.__name__
         return CallError(f"{name}: {problem}. The call is {name}{self.__signature__}.")

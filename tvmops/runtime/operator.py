@@ -39,10 +39,8 @@ class Operator(Differentiable[P]):
 
     def _evaluate(self, place: Place, arrays: Arrays, options: Options) -> Any:
         plan = self._plan(place, arrays, (), options)
-        result, clean = (
-            place.empty(plan.result_shape, plan.result_dtype),
-            _clean(place, plan, arrays),
-        )
+        result = place.empty(plan.result_shape, plan.result_dtype)
+        clean = _clean(place, plan, arrays)
         self._launch(place, plan, arrays, clean, (None, 0), result, [None] * len(clean))
         return place.result(result)
 
@@ -183,9 +181,6 @@ class Operator(Differentiable[P]):
         if fault := plan.run(place, words):
             named = {name: place.numpy(array) for name, array in self._named(arrays).items()}
             raise faults.explain(self._signature, plan, named, fault)
-
-    def _named(self, arrays: Arrays) -> dict[str, Any]:
-        return {name: a for name, a in zip(self._names, arrays, strict=True) if a is not None}
 
 
 def _clean(place: Place, plan: Plan, arrays: Arrays) -> Arrays:

@@ -65,8 +65,7 @@ class LinearCrossEntropy(Differentiable[...]):
         call, products = self._prepare(place, arrays, options, wrt)
         upstream = _upstream(place, call, upstream)
         if out is not None:
-            given = {name: a for name, a in zip(self._names, arrays, strict=True) if a is not None}
-            check_out(NAME, out, place, self._names[wrt[0]], given)
+            check_out(NAME, out, place, self._names[wrt[0]], self._named(arrays))
         with products.quiet():
             for_each_row = None
             if call.result_shape:
