@@ -7,6 +7,7 @@ GIVEN_BUNDLE := $(if $(filter command line,$(origin BUNDLE)),$(BUNDLE))
 KIT_BUNDLE := $(or $(GIVEN_BUNDLE),build/kit-kernels)
 LOSS := softmax_with_cross_entropy
 DECLARED := rms_norm focal_loss distillation gelu cross_entropy
+STAGED := add_norm swiglu rope stencil group_norm adamw
 # A third worker keeps two cores busy while a test waits for a server or for another's compile.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
@@ -42,6 +43,8 @@ stress: .venv/dev.installed
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench
 	$(BIN)/tvmops bench $(addprefix benchmarks/declared.py:,$(DECLARED))
+	$(BIN)/tvmops bench $(addprefix benchmarks/stages.py:,$(STAGED))
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/training.py
 
 # Renews the shipped records for this processor. It goes on from build/tuning, if that is there.

@@ -28,7 +28,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvmops.bench import stock_peer
 from tvmops.bench.serve import median_seconds
-from tvmops.bench.task import Call, Task
+from tvmops.bench.task import Task, TimedCall
 
 # Stock measures 64 at a time, from 4 generations of 512, and ignores its model for 100 trials. That
 # suits hours of search. With these, most of a minute goes to trials, and the model is used.
@@ -51,7 +51,7 @@ class Found:
     trials: int
     timed: int
 
-    def call(self) -> Call:
+    def call(self) -> TimedCall:
         return load(self.library, self.plain)
 
 
@@ -187,7 +187,7 @@ def without_zero_sum(loop: Any) -> Any:
     return tvm.s_tir.SBlockRealize([], True, constant)
 
 
-def load(library: Path, plain: stock_peer.Unscheduled) -> Call:
+def load(library: Path, plain: stock_peer.Unscheduled) -> TimedCall:
     kernel = tvm.runtime.load_module(str(library))["main"]
     inputs = [tvm.runtime.from_dlpack(array) for array in plain.arguments]
 
@@ -196,7 +196,7 @@ def load(library: Path, plain: stock_peer.Unscheduled) -> Call:
         kernel(*inputs, *results)
         return tuple(results)
 
-    return Call(run)
+    return TimedCall(run)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

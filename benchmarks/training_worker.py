@@ -13,7 +13,7 @@ from training_rows import Contender, Job
 import tvmops
 from tvmops.bench.memory import extra_share
 from tvmops.bench.serve import Absent, failure, median_seconds
-from tvmops.bench.task import INPUT_SEED, Call
+from tvmops.bench.task import INPUT_SEED, TimedCall
 from tvmops.bench.torch_peer import compile_afresh, to_numpy
 from tvmops.child import answer_requests
 from tvmops.errors import UnsupportedError
@@ -63,7 +63,7 @@ def chunked(job: Job) -> Loss:
 LOSSES = {make.__name__: make for make in (ours, eager, compiled, chunked)}
 
 
-class Step:
+class TrainingStep:
     """A loss and its backward pass, on inputs that are the same in every process."""
 
     def __init__(self, loss: Loss, job: Job) -> None:
@@ -97,14 +97,14 @@ class Step:
             held = sum(result.nbytes for result in run())
             return torch.cuda.max_memory_allocated() - before - held
         size = sum(leaf.nbytes for leaf in self.leaves)
-        share = extra_share(Call(run, input_bytes=size))
+        share = extra_share(TimedCall(run, input_bytes=size))
         return None if share is None else round(share * size)
 
 
 class Runner:
     """Its methods are the coordinator's requests, in their order."""
 
-    step: Step
+    step: TrainingStep
 
     def prepare(self, contender: Contender, job: Job) -> None:
         """Load or compile the code, with a step that nobody measures.
@@ -114,8 +114,8 @@ class Runner:
         """
         torch.set_num_threads(job.threads)
         loss = LOSSES[contender.loss](job)
-        Step(loss, replace(job, row=job.row.tiny()) if job.row.features else job)(UPSTREAM)
-        self.step = Step(loss, job)
+        TrainingStep(loss, replace(job, row=job.row.tiny()) if job.row.features else job)(UPSTREAM)
+        self.step = TrainingStep(loss, job)
 
     def first(self) -> tuple[list[np.ndarray], float, int | None]:
         """Return one step's results, its seconds, and its extra bytes if they can be measured."""
@@ -133,7 +133,7 @@ class Runner:
         return [to_numpy(result.cpu()) for result in results], seconds, extra
 
     def turn(self, duration: float) -> float:
-        return median_seconds(Call(self.step), duration)
+        return median_seconds(TimedCall(self.step), duration)
 
     def answer(self, request: tuple) -> object:
         method, *arguments = request

@@ -1,5 +1,7 @@
 """Writes graph nodes and loops as TVM statements, each value once and in its outermost loop."""
 
+import functools
+import operator
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,22 +13,24 @@ import numpy as np
 from tvm import tirx
 
 from tvmops.ir.graph import (
-    GAP,
-    INSIDE,
     TRUE,
     Node,
     Operand,
-    Store,
     apply,
     argument,
     const,
     intern,
+    rebuilt,
     select,
     walk,
 )
+from tvmops.ir.indexing import divided
+from tvmops.ir.nest import Store
+from tvmops.ir.operations import INSIDE, MAX_SHIFTED, NONZERO
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.signature import INNER
 from tvmops.schedules.composite import COMPOSITE
+from tvmops.schedules.memory import JUMPED
 from tvmops.schedules.tir import flat_buffer, sequence, vector_type
 
 _ARITHMETIC = {
@@ -69,6 +73,7 @@ class Block:
     conditional: bool = False
     statements: list[Any] = field(default_factory=list)
     values: dict[Node, Value] = field(default_factory=dict)
+    facts: dict[Node, Node] = field(default_factory=dict)
 
 
 def iota(lanes: int, dtype: str = INDEX) -> Node:
@@ -104,9 +109,16 @@ class Emitter(ABC):
         for block in reversed(self.blocks):
             if node in block.values:
                 return block.values[node]
+        if (taken := self.taken(node)) is not None:
+            return self.value(taken)
+        if node.op != "load":  # Operands first and in a loop, since a formula may be deep.
+            for inner in walk(node.args, _Known(self)):
+                self.value(inner)
         expansion = self.expand(node)
         value = self.lower(node) if expansion is None else self.value(expansion)
-        self.blocks[value.depth].values[node] = value
+        # An assumption can make a constant of what varies elsewhere.
+        assumed = (depth for depth, block in enumerate(self.blocks) if block.facts and node.axes)
+        self.blocks[max([value.depth, *assumed])].values[node] = value
         return value
 
     def expr(self, node: Operand, lanes: int = 1) -> Any:
@@ -125,6 +137,27 @@ class Emitter(ABC):
     def bind_all(self, meanings: Mapping[Node, Node]) -> None:
         for node, meaning in meanings.items():
             self.bind(node, meaning)
+
+    def assume(self, facts: Mapping[Node, Node]) -> None:
+        """Take each of these tests for TRUE or FALSE until the current block ends."""
+        self.blocks[-1].facts = dict(facts)
+        self.bind_all(facts)
+
+    def decided(self, test: Node) -> Node:
+        """Return a test without the parts that are assumed."""
+        block = next((block for block in reversed(self.blocks) if block.facts), None)
+        if block and test not in block.facts and test.op in ("and", "or", "not"):
+            block.facts[test] = rebuilt(test, tuple(map(self.decided, test.args)))
+        return block.facts.get(test, test) if block else test
+
+    def taken(self, node: Node) -> Node | None:
+        """Return the branch of a choice whose test is assumed."""
+        test = self.decided(node.args[0]) if node.op == "select" else node
+        return (
+            node.args[1 if test is TRUE else 2]
+            if node.op == "select" and test.op == "const"
+            else None
+        )
 
     def adopt(self, expr: Any, dtype: str, lanes: int = 1) -> Node:
         """Evaluate a TVM expression here and now, and return a node for its value."""
@@ -149,10 +182,14 @@ class Emitter(ABC):
         """Write each store's value at the current point. A null argument is not written."""
 
     def share(self, stores: Sequence[Store]) -> None:
-        """Evaluate what several stores need, before each goes under the test that it is wanted."""
+        """Evaluate what several stores need, before each goes under the test that it is wanted.
+
+        So too what one of them may be written over.
+        """
         uses = Counter(node for store in stores for node in walk([store.value], self))
         for node, count in uses.items():
-            if count > 1 and node.axes:
+            reusable = node.op == "load" and node.data.reusable and len(stores) > 1
+            if reusable or (count > 1 and node.axes):
                 self.value(node)
 
     def store_cases(self, cases: Sequence[tuple[Node, Sequence[Store]]]) -> None:
@@ -169,8 +206,12 @@ class Emitter(ABC):
             return select(apply("isnan", a), a, plain) if "float" in node.dtype else plain
         if node.op in COMPOSITE:
             return COMPOSITE[node.op](*node.args)
-        if node.op in (GAP, INSIDE):
+        if node.op in (MAX_SHIFTED, INSIDE):
             return node.args[0]
+        if node.op in ("floordiv", "floormod"):
+            return divided(node.op, *node.args)
+        if node.op == NONZERO:
+            return ~node.args[0].equals(0)
         if node.op == "ne":  # TVM's own is false for NaN.
             return ~apply("eq", *node.args)
         return None
@@ -189,9 +230,20 @@ class Emitter(ABC):
         if node.op == "lanes":
             lanes = len(node.data)
             expr = tirx.Shuffle([values[0].expr], list(node.data))
+        elif node.op == JUMPED:
+            expr = self._jumped(node, lanes)
         else:
             expr = self.operation(node, [self.expr(arg, lanes) for arg in node.args], lanes)
         return self.define(expr, node.dtype, lanes, depth, node.op)
+
+    def _jumped(self, node: Node, lanes: int) -> Any:
+        at, runs, jumps = self.expr(node.args[0]), node.args[1::2], node.args[2::2]
+        terms = [
+            tirx.Mul(tirx.Div(at, self.expr(run, lanes)), self.expr(jump, lanes))
+            for run, jump in zip(runs, jumps, strict=True)
+        ]
+        dense = self.expr(functools.reduce(operator.or_, jumps).equals(0))
+        return tirx.if_then_else(dense, self.expr(0, lanes), functools.reduce(tirx.Add, terms))
 
     def operation(self, node: Node, operands: list[Any], lanes: int) -> Any:
         dtype = vector_type(node.dtype, lanes)
@@ -263,6 +315,18 @@ class Emitter(ABC):
         with self._block(conditional=True) as block:
             yield
         self.add(tirx.IfThenElse(test, sequence(block.statements), None))
+
+
+@dataclass(frozen=True)
+class _Known:
+    """The nodes that have a value, and the indices and loads, which a target takes whole."""
+
+    emit: Emitter
+
+    def __contains__(self, node: object) -> bool:
+        assert isinstance(node, Node)
+        whole = node.dtype == INDEX or node.op == "load" or not node.args
+        return whole or node in self.emit or self.emit.taken(node) is not None
 
 
 class Variable:

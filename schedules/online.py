@@ -7,18 +7,8 @@ exp(gap + d) = exp(gap) * exp(d). That saves one read of a row that does not sta
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tvmops.ir.graph import (
-    GAP,
-    Node,
-    apply,
-    cast,
-    const,
-    intern,
-    make,
-    select,
-    substitute,
-    walk,
-)
+from tvmops.ir.graph import Node, apply, cast, const, intern, make, select, substitute, walk
+from tvmops.ir.operations import MAX_SHIFTED
 from tvmops.schedules.rows import reduction_groups
 
 # A term at gap + d, for d < 0, as a sum of terms at gap, each times 1, d or exp(d).
@@ -74,7 +64,9 @@ def _merged(first: Sequence[Node], second: Sequence[Node]) -> Group | None:
     peak = needed[0]
     element, along = peak.args
     nodes = walk(second)
-    gap = next((n for n in reversed(nodes) if n.op == GAP and along in n.axes), element - peak)
+    gap = next(
+        (n for n in reversed(nodes) if n.op == MAX_SHIFTED and along in n.axes), element - peak
+    )
     if along in substitute(gap, {element: peak}).axes:
         return None
     plain, moved, pending = list(first), {}, list(second)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tvmops.ir.graph import Node, Store, axis, const, minimum
-from tvmops.ir.program import temporary
+from tvmops.ir.graph import Node, axis, const, minimum
+from tvmops.ir.nest import Store, temporary
 from tvmops.schedules.emitter import Emitter
 
 

@@ -3,20 +3,9 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tvmops.ir.graph import (
-    BOOL,
-    FALSE,
-    TRUE,
-    Node,
-    Store,
-    argument,
-    const,
-    load,
-    substitute,
-    walk,
-)
-from tvmops.ir.program import temporary
-from tvmops.passes.nests import Nest
+from tvmops.ir.graph import FALSE, TRUE, Node, argument, const, load, substitute, walk
+from tvmops.ir.nest import Nest, Store, temporary
+from tvmops.runtime.dtypes import BOOL
 from tvmops.runtime.signature import INNER
 
 

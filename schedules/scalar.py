@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tvmops.ir.graph import Node, Store, walk
+from tvmops.ir.graph import Node, walk
+from tvmops.ir.nest import Store
 from tvmops.schedules.emitter import Emitter
 from tvmops.schedules.rows import reduction_groups
 

@@ -61,7 +61,7 @@ BINARY = {
 STEPS = (
     *("unary", "unary", "binary", "binary", "binary", "where", "position"),
     *("reduce", "reduce", "normalise", "normalise", "softmax"),
-    *("transpose", "shift", "slice", "pick", "gather"),
+    *("transpose", "shift", "shift", "slice", "pick", "gather", "stencil", "groups"),
 )
 # For each axis of the first input, the name of its size.
 LAYOUTS = (
@@ -159,14 +159,17 @@ class Builder:
         self.terms = [term for name, term in inputs.items() if not name.startswith("index")][::-1]
         self.log = []
 
-    def result(self):
-        term = self.terms[-1]
-        for _ in range(self.random.randint(2, 7)):
+    def results(self):
+        """Return the last term, an earlier one, and whole numbers made of a third."""
+        term, made = self.terms[-1], []
+        for _ in range(self.random.randint(2, 9)):
             step = self.choose(STEPS if term.axes else ("binary",))
-            term = getattr(self, step)(term)
+            made.append(term := getattr(self, step)(term))
             self.terms.append(term)
             self.log.append(f"-> {term.axes}\n")
-        return term.tensor
+        earlier, counted = (made[self.choose(range(len(made)))] for _ in range(2))
+        whole = self.apply(lambda m, x: m.integer(m.floor(m.sin(x + 0.1234) * 7.7)), counted)
+        return (term.tensor, earlier.tensor, whole.tensor)[: self.choose((1, 2, 3, 3))]
 
     def choose(self, options):
         self.log.append(choice := self.random.choice(list(options)))
@@ -256,11 +259,43 @@ class Builder:
             "earlier": lambda at: at[along] - 2,
             "reversed": lambda at: size - 1 - at[along],
             "doubled": lambda at: at[along] * 2 - 1,
-            "gather halved": lambda at: at[along] // 2,
-            "gather rolled": lambda at: (at[along] + 1) % size,
-            "gather skewed": lambda at: at[along] + at[first],
+            "halved": lambda at: at[along] // 2,
+            "rolled": lambda at: (at[along] + 1) % size,
+            "skewed": lambda at: at[along] + at[first],
+            "other half": lambda at: (at[along] + size // 2) % size,
+            "repeated": lambda at: at[along] % (size // 3 + 1),
+            "clamped": lambda at: self.m.where(at[along] + 3 < size, at[along] + 3, size - 1),
+            "stepped": lambda at: at[along] * (size // 7),
+            "squared": lambda at: at[along] * at[along] % size,
         }
         return self.guarded(term, term.axes, along, indices[self.choose(indices)])
+
+    def stencil(self, term):
+        """Read a costly stage at several places, so that it is stored."""
+        along, dear = self.choose(term.axes), self.unary(self.unary(term))
+        taps = [
+            self.guarded(dear, term.axes, along, lambda at, k=k: at[along] + k) for k in (-1, 1, 2)
+        ]
+        return self.apply(lambda m, a, b, c, d: 0.3 * (a + b - c) + 0.1 * d, *taps, dear)
+
+    def groups(self, term):
+        """Take from each element its group's sum, where groups are runs along an axis."""
+        along = self.choose(term.axes)
+        size, group, member = self.sizes[along], f"{along} group", f"{along} member"
+        width = self.sizes[member] = size // 4 + 1 if self.choose(("quarter", 3)) != 3 else 3
+        self.sizes[group] = (size + width - 1) // width
+        axes = tuple(
+            part for axis in term.axes for part in ((group, member) if axis == along else (axis,))
+        )
+        parts = self.guarded(term, axes, along, lambda at: at[group] * width + at[member])
+        sums = self.library.reduce("sum", parts, (member,))
+        return self.library.stage(
+            term.axes,
+            lambda at: (
+                self.read(term, at)
+                - self.read(sums, at | {group: at[along] // width}) / self.m.real(width + size * 0)
+            ),
+        )
 
     def slice(self, term):
         along, (start, step) = self.choose(term.axes), self.choose(((1, 1), (0, 2), (2, 3)))
@@ -303,7 +338,7 @@ class Graph:
         self.axes["index_of_element"] = ("r", "c")
 
         def graph(*tensors):
-            return self.builder(InTe(), tensors).result()
+            return self.builder(InTe(), tensors).results()
 
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         graph.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in self.axes])
@@ -329,19 +364,33 @@ class Graph:
     def steps(self):
         arrays = self.inputs(np.random.default_rng(0), depth=1, rows=1, cols=1)
         builder = self.builder(InTorch(), map(torch.tensor, arrays))
-        builder.result()
+        builder.results()
         return " ".join(map(str, builder.log))
 
     def in_torch(self, arrays):
-        """Return the value, and a function from an upstream to the gradients."""
+        """Return the values, and a function from their upstreams to the gradients."""
         tensors = [torch.tensor(a, requires_grad=a.dtype == np.float64) for a in arrays]
         floats = tensors[: len(self.floats)]
-        value = self.builder(InTorch(), tensors).result() + 0 * floats[-1]
+        values = self.builder(InTorch(), tensors).results()
 
-        def pullback(upstream):
+        def pullback(upstreams):
+            pairs = (pair for pair in zip(values, upstreams, strict=True) if pair[1] is not None)
+            total = sum((value * torch.tensor(upstream)).sum() for value, upstream in pairs)
             gradients = torch.autograd.grad(
-                value, floats, torch.tensor(upstream), retain_graph=True, materialize_grads=True
+                total + 0 * floats[-1], floats, retain_graph=True, materialize_grads=True
             )
             return [gradient.numpy() for gradient in gradients]
 
-        return value.detach().numpy(), pullback
+        return [value.detach().numpy() for value in values], pullback
+
+
+def scattered_in_memory(rng, array):
+    """Return a view of equal values, whose last axis is dense and whose others are not."""
+    if array.ndim < 2:
+        return array
+    order = [*rng.permutation(array.ndim - 1), array.ndim - 1]
+    room = np.full([array.shape[axis] + 2 for axis in order], -7, array.dtype)
+    view = room[(slice(1, -1),) * array.ndim].transpose(np.argsort(order))
+    view = view[:: rng.choice([1, -1])]
+    view[...] = array
+    return view

@@ -8,23 +8,34 @@ from pathlib import Path
 from tvmops.check.emulator import Emulator
 from tvmops.codegen import cuda_codegen, llvm_codegen, toolchain
 from tvmops.ir.graph import TRUE, argument, const, substitute
+from tvmops.ir.program import Program
 from tvmops.runtime.arrays import address
+from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.cuda.gpu import Code
 from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE
-from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.operator import Operator
+from tvmops.runtime.parameters import Parameter
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.threads import get_num_threads, openmp
 from tvmops.schedules.choice import choose
 from tvmops.schedules.cpu import RULES, kernel
 
 
+def only(**rules):
+    """Return the CPU's rules, with these in the place of those for loops."""
+    return replace(RULES, by_kind={**RULES.by_kind, "loops": rules})
+
+
+def program_of(names, function):
+    return Program(tuple(Parameter(name, "input") for name in names), function, CallSpec(()))
+
+
 def compile_program(traced, machine, level=None, rules=RULES, variant=None):
-    function = kernel.function(traced, choose(traced, rules, machine))
+    functions = kernel.functions("kernel", traced, choose(traced, rules, machine))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        module = llvm_codegen.machine_code(function, "kernel", level or runnable_levels()[0])
+        module = llvm_codegen.machine_code(functions, level or runnable_levels()[0])
         module.write_to_file(str(folder / "kernel.o"))
         toolchain.link("test", [folder / "kernel.o"], folder / "kernel.so")
         return CpuKernel(open_library(folder / "kernel.so"), "kernel", variant)
@@ -40,12 +51,16 @@ def emulate(traced):
     """Return a function that runs a program's CUDA kernels on NumPy arrays and sizes."""
     source, description = cuda_codegen.source(traced)
     gpu = Emulator()
-    kernels = gpu.load(Code(tuple(step.name for step in description.steps), source.encode(), b""))
+    kernels = gpu.load(
+        Code(tuple({step.name: 0 for step in description.steps}), source.encode(), b"")
+    )
 
     def call(*arguments):
         words = [a if isinstance(a, int) else address(a) for a in arguments]
-        known = dict(zip(traced.slots, words, strict=True)) | {SHARED_LIMIT: gpu.shared_limit}
-        known[WORKSPACE], _owner = gpu.allocate(evaluate(description.workspace_bytes, known))
+        known = dict(zip((p.name for p in traced.parameters), words, strict=True)) | {
+            SHARED_LIMIT: gpu.shared_limit
+        }
+        known[WORKSPACE], _owner = gpu.allocate(description.for_sizes(known).workspace_bytes)
         for step in description.for_sizes(known).steps:
             size = (step.tasks, step.threads, step.shared_bytes)
             gpu.launch(kernels[step.name], *size, 0, step.parameters)
@@ -69,6 +84,6 @@ class Scheduled(Operator):
     def _kernel(self, variant, extent, gpu):
         if variant not in self._kernels:
             traced = self._declared._program(variant)
-            served = replace(variant, outline=traced.outline)
+            served = variant.compiled(self._signature, traced.spec)
             self._kernels[variant] = compile_program(traced, *self._how, served)
         return self._kernels[variant]

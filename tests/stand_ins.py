@@ -9,12 +9,11 @@ import numpy as np
 
 import tvmops
 from tvmops.codegen import toolchain
-from tvmops.runtime.signature import RESULT
 from tvmops.runtime.variant import plain_variant
 from tvmops.tune.trials import Compiled, Work
 
 SIGNATURE = tvmops.scale._signature
-VARIANT = plain_variant(SIGNATURE, "float32", {}, {})
+VARIANT = plain_variant(SIGNATURE, "float32", {}, {}).compiled(SIGNATURE)
 SMALL, FULL = 24, 4000
 _RIGHT = "for (int64_t i = 0; i < n; ++i) y[i] = 2 * x[i];"
 BODIES = {
@@ -45,7 +44,8 @@ int32_t {name}(const int64_t* words, int64_t* table, int64_t step, int64_t begin
 
 @functools.cache
 def _module():
-    slots = {"result": SIGNATURE.slots.index(RESULT), "size": len(SIGNATURE.call_slots)}
+    roles = [parameter.role for parameter in VARIANT.parameters]
+    slots = {role: roles.index(role) for role in ("result", "size")}
     kernels = (_KERNEL.format(name=name, body=body, **slots) for name, body in BODIES.items())
     with tempfile.TemporaryDirectory() as folder:
         source, module = Path(folder, "kernels.c"), Path(folder, "kernels.so")
@@ -63,7 +63,7 @@ def work(default="right"):
     return Work(SIGNATURE, sample, {"x": (FULL,)}, {"factor": 2.0}, stand_in(default))
 
 
-def trials(stations, names, seconds=0.02, within=60):
+def trials(runner, names, seconds=0.02, within=60):
     """Measure stand-ins, and return each one's name and trial in the order of finishing."""
-    found = stations.measure(work(), map(stand_in, names), seconds, time.monotonic() + within)
+    found = runner.measure(work(), map(stand_in, names), seconds, time.monotonic() + within)
     return [(compiled.symbol, trial) for compiled, trial in found]

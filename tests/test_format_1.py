@@ -36,7 +36,14 @@ def assert_holds(found, written):
 def test_a_manifest_is_read_whole(folder):
     written = json.loads((folder / "manifest.json").read_text())
     del written["format"], written["sha256"]
-    assert_holds(asdict(manifest.read(folder / "manifest.json")), written)
+    found = asdict(manifest.read(folder / "manifest.json"))
+    for kernel in (kernel for entry in found["operators"] for kernel in entry["kernels"].values()):
+        (result,) = kernel["spec"]["results"]
+        assert not result["overwrites"]
+        kernel["outline"] = {"result": result["axes"], "bounds": kernel["spec"]["bounds"]}
+    for kernel in (k for entry in written["operators"] for k in entry["kernels"].values()):
+        kernel["outline"] = kernel["outline"] or {}
+    assert_holds(found, written)
 
 
 @pytest.mark.filterwarnings("error")
@@ -130,3 +137,17 @@ def test_its_samples_check_it_with_no_tvm_or_compiler_in_an_awkward_folder(tmp_p
         LC_ALL="C",
     )
     assert "1 of 1 checks passed" in printed and folder.stat().st_mtime_ns == before
+
+
+def test_a_saved_model_with_our_criteria():
+    model = torch.load(FORMAT_1 / "model.pt", weights_only=False)
+    assert (model.loss, model.fused) == (
+        tvmops.softmax_with_cross_entropy,
+        tvmops.linear_cross_entropy,
+    )
+    x, labels, matrix = torch.tensor(X[0, :, :3]), torch.tensor([0, 1, 2]), torch.eye(3)
+    tables = {"weight": torch.tensor([1.0, 2, 3]), "prior": torch.tensor([0.5, 0.25, 0.25])}
+    expected = model.loss(x, labels, **tables, ignore_index=1, label_smoothing=0.1, z_loss=0.01)
+    assert model["plain"](x, labels) == expected
+    expected = model.loss(x, labels, label_smoothing=0.1, reduction="sum", softcap=5.0)
+    torch.testing.assert_close(model["linear"](x, matrix, labels), expected)

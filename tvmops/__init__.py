@@ -11,7 +11,10 @@ from tvmops.errors import (
     UnsupportedError,
 )
 from tvmops.frontend.declaration import operator
+from tvmops.frontend.parameters import Static
 from tvmops.frontend.transform import transform
+from tvmops.integrations.cupy import CuPy as _CuPy
+from tvmops.integrations.torch.library import PyTorch as _PyTorch
 from tvmops.ops.clip import clip
 from tvmops.ops.cross_entropy_from_probs import cross_entropy_from_probs
 from tvmops.ops.label_smooth import label_smooth
@@ -21,10 +24,12 @@ from tvmops.ops.scale import scale
 from tvmops.ops.softmax import softmax
 from tvmops.ops.softmax_with_cross_entropy import softmax_with_cross_entropy
 from tvmops.runtime.bundle import load
+from tvmops.runtime.libraries import register as _register
 from tvmops.runtime.linear.operator import linear_of as _linear_of
 from tvmops.runtime.threads import get_num_threads, set_num_threads
 from tvmops.version import VERSION as __version__
 
+_register(_PyTorch(), _CuPy())
 linear_cross_entropy = _linear_of(softmax_with_cross_entropy)
 
 __all__ = [
@@ -32,6 +37,7 @@ __all__ = [
     "Error",
     "GradientError",
     "InvalidArgumentError",
+    "Static",
     "UnavailableError",
     "UnsupportedError",
     "__version__",
@@ -55,13 +61,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "torch":  # It imports PyTorch, so it waits until it is asked for.
+    if name in ("te", "torch"):  # Each imports a large library, so it waits until it is asked for.
         import importlib
 
         from tvmops.errors import MissingNameError
 
         try:
-            return importlib.import_module("tvmops.torch")
+            return importlib.import_module(f"tvmops.{name}")
         except UnavailableError as error:
             raise MissingNameError(str(error)) from None
     raise AttributeError(f"module 'tvmops' has no attribute {name!r}")

@@ -15,8 +15,8 @@ except ModuleNotFoundError:
         "tvmops.torch: it needs PyTorch 2.8 or later, but none is installed."
     ) from None
 
-from tvmops.runtime.pytorch.autograd import call
-from tvmops.runtime.pytorch.custom_ops import custom_ops
+from tvmops.integrations.torch.autograd import call
+from tvmops.integrations.torch.custom_ops import custom_ops
 
 __all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "cross_entropy"]
 
@@ -46,7 +46,7 @@ def cross_entropy(
             f"{type(target).__name__}, but must both be tensors."
         )
     if size_average is not None or reduce is not None:
-        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+        reduction = torch.nn.CrossEntropyLoss(size_average=size_average, reduce=reduce).reduction
     logits, labels, axis = input, target, 1 if input.ndim > 1 else 0
     soft = target.is_floating_point()
     if input.ndim > 2 and _has_classes_last(input):

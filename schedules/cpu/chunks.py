@@ -2,20 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-from tvmops.ir.graph import (
-    TRUE,
-    Node,
-    Operand,
-    Store,
-    ceil_div,
-    load,
-    reduce,
-    substitute,
-    walk,
-)
-from tvmops.schedules.cpu.emitter import CpuEmitter, Span
+from tvmops.ir.graph import TRUE, Node, Operand, ceil_div, load, reduce, substitute, walk
+from tvmops.ir.nest import Store
+from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.schedule import Step
 from tvmops.schedules.cpu.sweep import Sweep, sweep
 from tvmops.schedules.pieces import Pieces
@@ -63,19 +53,12 @@ class Chunks:
         parts = [self._pieces.part(reduction) for reduction in reductions]
         totals = [reduce(p.value.op, load(p.buffer, p.axes), chunk) for p in parts]
 
-        def store_beside(emit: CpuEmitter, left: Sequence[Node], _: Span) -> None:
-            for reduction in left:  # First, because a store may overwrite what they read.
-                emit.value(reduction.args[0])
-            for store in beside:
-                emit.value(store.value)
-            emit.store(*beside)
-
         def reduce_chunk(emit: CpuEmitter, bounds: tuple[Node, Node]) -> None:
             for setting, known in switches(walk(reductions), along):
                 with emit.when(guard & setting):
                     here = [replace(part, value=substitute(part.value, known)) for part in parts]
                     left = [node for node in walk(part.value for part in here) if node.is_reduction]
-                    sweep(emit, along, self.how, left, partial(store_beside, emit, left), bounds)
+                    sweep(emit, along, self.how, left, bounds=bounds, stores=beside)
                     emit.store(*here)
 
         def combine(emit: CpuEmitter) -> None:

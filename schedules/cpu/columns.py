@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tvmops.ir.graph import (
-    REDUCERS,
     TRUE,
     Node,
-    Store,
+    Operand,
     apply,
     axis,
     ceil_div,
@@ -20,10 +19,10 @@ from tvmops.ir.graph import (
     minimum,
     reduce,
 )
-from tvmops.ir.program import temporary
-from tvmops.passes.nests import Nest, is_columns
+from tvmops.ir.nest import Nest, Store, temporary
+from tvmops.ir.operations import MONOIDS
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.cpu.chunks import Chunks
+from tvmops.schedules.cpu.chunks import CHUNK, Chunks
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep, sweep
@@ -36,10 +35,11 @@ MOST_ROWS = 128  # They are added plainly, so this bounds the error.
 class Blocks:
     """The blocks of rows for some stores, each a reduction down the columns."""
 
-    def __init__(self, stores: Sequence[Store], machine: Machine) -> None:
+    def __init__(self, stores: Sequence[Store], machine: Machine, chunks: Operand = 1) -> None:
+        """Where threads also share `chunks` of the columns, fewer blocks are enough."""
         self._stores, self._how = stores, Sweep(machine.lanes)
         self.row, (self.column,) = stores[0].value.args[1], stores[0].axes
-        self._size = minimum(maximum(self.row.extent // BLOCKS, FEWEST_ROWS), MOST_ROWS)
+        self._size = minimum(maximum(self.row.extent * chunks // BLOCKS, FEWEST_ROWS), MOST_ROWS)
         self.block = axis(ceil_div(self.row.extent, self._size), (self.row, self.column))
         axes = (self.block, self.column)
         self._starts = [temporary("parts", axes, identity(store.value)) for store in stores]
@@ -48,7 +48,7 @@ class Blocks:
     def updates(self) -> tuple[Store, ...]:
         """The stores that add one element to its block's row."""
         return tuple(
-            Store(p.buffer, p.axes, apply(REDUCERS[r.op], r.args[0], load(p.buffer, p.axes)))
+            Store(p.buffer, p.axes, apply(MONOIDS[r.op].combine, r.args[0], load(p.buffer, p.axes)))
             for p, r in zip(self._starts, (store.value for store in self._stores), strict=True)
         )
 
@@ -56,7 +56,7 @@ class Blocks:
         self, emit: CpuEmitter, body: Callable[[], None], bounds: tuple[Node, Node] | None = None
     ) -> None:
         """Start the current block's row, and emit `body` for each of its rows."""
-        sweep(emit, self.column, self._how, (), lambda _: emit.store(*self._starts), bounds)
+        sweep(emit, self.column, self._how, bounds=bounds, stores=self._starts)
         first = self.block * self._size
         with emit.loop(minimum(self.row.extent - first, self._size), "row") as i:
             emit.bind(self.row, first + i)
@@ -79,14 +79,13 @@ class Blocks:
         return Chunks((self.column,), self._how).each_chunk(chunk, self.block.extent)
 
 
-def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
-    if not is_columns(nest.stores[0]):
-        return None
-    blocks, how = Blocks(nest.stores, machine), Sweep(machine.lanes)
+def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
+    chunks = ceil_div(nest.stores[0].axes[0].extent, CHUNK)
+    blocks, how = Blocks(nest.stores, machine, chunks), Sweep(machine.lanes)
 
     def chunk(emit: CpuEmitter, bounds: tuple[Node, Node]) -> None:
-        add = partial(sweep, emit, blocks.column, how, (), lambda _: emit.store(*blocks.updates))
-        blocks.each_row(emit, partial(add, bounds), bounds)
+        add = partial(sweep, emit, blocks.column, how, bounds=bounds, stores=blocks.updates)
+        blocks.each_row(emit, add, bounds)
 
     first = Chunks((blocks.block, blocks.column), how).each_chunk(chunk, FEWEST_ROWS)
     return Schedule(TRUE, [first, blocks.combine()])

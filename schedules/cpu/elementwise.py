@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tvmops.ir.graph import TRUE, Node, walk
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.chunks import CHUNK, Chunks
 from tvmops.schedules.cpu.emitter import CpuEmitter
@@ -22,6 +22,6 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
         return Schedule(TRUE, chunks.reduce(nest.across, beside=nest.stores), does_across=True)
 
     def chunk(emit: CpuEmitter, bounds: tuple[Node, Node]) -> None:
-        sweep(emit, along, how, (), lambda _: emit.store(*nest.stores), bounds)
+        sweep(emit, along, how, bounds=bounds, stores=nest.stores)
 
     return Schedule(TRUE, [chunks.each_chunk(chunk)])

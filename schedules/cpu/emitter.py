@@ -6,26 +6,32 @@ from typing import Any
 
 from tvm import tirx
 
+from tvmops.ir.axes import either
 from tvmops.ir.graph import (
+    FALSE,
     TRUE,
     Buffer,
     Node,
-    Store,
     apply,
     argument,
     bits_as,
     cast,
     const,
+    in_range,
     intern,
     maximum,
     minimum,
     select,
+    substitute,
 )
+from tvmops.ir.nest import Store
+from tvmops.runtime.dtypes import INDEX, item_size
 from tvmops.schedules.cpu import libm
 from tvmops.schedules.cpu.math import FUNCTIONS
+from tvmops.schedules.cpu.ramps import Ramps
 from tvmops.schedules.cpu.subnormals import LOWERED_PRODUCT, lowered_product
-from tvmops.schedules.emitter import Emitter, Value, iota
-from tvmops.schedules.memory import address_of, in_bounds, offset, step_of
+from tvmops.schedules.emitter import Emitter, Value, Variable, iota
+from tvmops.schedules.memory import address_of, in_bounds, offset, spaced_offset, step_of
 from tvmops.schedules.rounding import toward_16_bits
 from tvmops.schedules.tir import flat_buffer, pointer_type, vector_type
 
@@ -69,6 +75,18 @@ class Span:
         return iota(self.lanes, "int32") >= cast(self.stale, "int32")
 
 
+@dataclass(frozen=True)
+class _Location:
+    """An element's offset, or a first offset, a stride and each lane's number.
+
+    It is right only where it `holds`. No lane is in range where they are `outside`.
+    """
+
+    place: tuple[Node, ...]
+    holds: Node = TRUE
+    outside: Node = FALSE
+
+
 def _storage(buffer: Buffer) -> str:
     return {"bfloat16": "uint16", "bool": "uint8"}.get(buffer.dtype, buffer.dtype)
 
@@ -87,6 +105,8 @@ def _narrowed(value: Node, buffer: Buffer) -> Node:
         return cast(select(apply("isnan", single), 0x7FC0, rounded), "uint16")
     if buffer.dtype == "float16":  # No x86 level that we build for converts from float64.
         value = toward_16_bits(value)
+    if value.op == "cast" and value.dtype == INDEX and item_size(buffer.dtype) == 1:
+        value = cast(value.args[0], "int32")  # It has saturated, and AVX2 has no wider conversion.
     return cast(value, _storage(buffer))
 
 
@@ -199,7 +219,7 @@ class CpuEmitter(Emitter):
     def _write(
         self, buffer: Buffer, indices: tuple[Node, ...], value: Node, span: Span | None
     ) -> None:
-        place, lanes = self._place(*self._locate(buffer, indices))
+        place, lanes = self._place(*self._locate(buffer, indices, trusted=True).place)
         view, new = self._view(buffer), self.expr(_narrowed(value, buffer), lanes)
         if span and span.stale is not None:
             # When a result overwrites an input, the stale lanes were computed from results.
@@ -227,38 +247,77 @@ class CpuEmitter(Emitter):
             )
 
     def _read(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
-        return intern("read", _storage(buffer), self._locate(buffer, indices), buffer)
+        stored, span = _storage(buffer), self.span
+        if self.decided(in_bounds(buffer, indices)) is FALSE:  # Its branch is not taken.
+            return const(0, stored)
+        found = self._locate(buffer, indices)
+        whole = intern("read", stored, found.place, buffer)
+        if found.holds is TRUE or span is None:
+            return whole
+        for node in found.place[:2]:  # Before the branch, so that they can leave the loop.
+            self.value(node)
+        result = Variable(self, const(0, stored), span.lanes)
+        with self.when(found.holds):
+            result.set(whole)
+        with self.when(~found.holds & ~found.outside):
+            result.set(self._lane_by_lane(buffer, indices, span))
+        return result.get()
 
-    def _locate(self, buffer: Buffer, indices: tuple[Node, ...]) -> tuple[Node, ...]:
-        """Return an element's offset, or a first offset and each lane's number times a stride.
+    def _lane_by_lane(self, buffer: Buffer, indices: tuple[Node, ...], span: Span) -> Node:
+        """Gather in a loop, which compiles far sooner than a load for each lane."""
+        stored = _storage(buffer)
+        values = flat_buffer("lanes", stored, span.lanes, CACHE_LINE)
+        self.add(tirx.AllocBuffer(values))
+        with self.loop(span.lanes, "lane") as lane:
+            at = self._clamped(
+                buffer, tuple(substitute(i, {span.axis: span.start + lane}) for i in indices)
+            )
+            self.add(
+                tirx.BufferStore(
+                    values, self.expr(intern("read", stored, (at,), buffer)), [self.expr(lane)]
+                )
+            )
+        every = tirx.Ramp(self.expr(0), self.expr(1), span.lanes)
+        return self.adopt(tirx.BufferLoad(values, [every]), stored, span.lanes)
 
-        An index out of range gives offset 0, so that no data can make a kernel read out of bounds.
-        """
-        inside = in_bounds(buffer, indices)
+    def _clamped(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
+        """An index out of range gives offset 0, so no data can make a kernel read out of bounds."""
+        return select(in_bounds(buffer, indices), offset(buffer, indices, self.inner), 0)
+
+    def _locate(
+        self, buffer: Buffer, indices: tuple[Node, ...], trusted: bool = False
+    ) -> _Location:
         span = self.span
         if span and indices and indices[-1] is span.lane:
-            return offset(buffer, (*indices[:-1], const(0)), self.inner), const(1), span.lane
-        stride = self._stride(buffer, indices, span.axis) if span else None
-        if span is None or stride is None:
-            return (select(inside, offset(buffer, indices, self.inner), 0),)
-        first = tuple(span.start if i is span.axis else i for i in indices)
-        start = offset(buffer, first, self.inner)
-        spaced = stride * step_of(buffer)
-        if inside is TRUE and self.lanes(start) == 1:
-            return start, stride if stride is const(1) else spaced, span.lane
-        return (select(inside, start + spaced * span.lane, 0),)
-
-    def _stride(self, buffer: Buffer, indices: tuple[Node, ...], axis: Node) -> Node | None:
-        """Return the distance between the lanes' elements along `axis`, if it is constant."""
-        places = [place for place, at in enumerate(indices) if at is axis]
-        if len(places) != 1:
-            return None
-        if buffer.interleaved and self.inner is not const(1):
-            return self.inner if places[0] else const(1) if self._adjacent_rows else None
-        stride = const(1)
-        for size in buffer.shape[places[0] + 1 :]:
-            stride *= size
-        return stride
+            return _Location(
+                (offset(buffer, (*indices[:-1], const(0)), self.inner), const(1), span.lane)
+            )
+        if span is None or not any(span.axis in index.axes for index in indices):
+            return _Location((self._clamped(buffer, indices),))
+        ramps = Ramps(span.axis, span.start, span.lanes)
+        each = [ramp for index in indices if (ramp := ramps.of(index))]
+        whole = ramps.of(spaced_offset(buffer, indices, self.inner))
+        if whole is None or len(each) < len(indices):
+            return _Location((self._clamped(buffer, indices),))
+        start = whole.first * step_of(buffer)
+        slope = whole.slope if whole.slope is const(1) else whole.slope * step_of(buffer)
+        place = (start,) if slope is const(0) else (start, slope, span.lane)
+        if trusted or (
+            self._adjacent_rows
+            and buffer.interleaved
+            and in_bounds(buffer, indices) is TRUE
+            and indices[0] is span.axis
+        ):
+            return _Location(place)
+        holds, outside = whole.holds, []
+        for index, ramp, size in zip(indices, each, buffer.shape, strict=True):
+            if self.decided(in_range(index, size)) is not TRUE and not buffer.scratch:
+                first, last = ramp.first, ramps.last(ramp)
+                holds &= in_range(first, size) & in_range(last, size)
+                outside.append(
+                    ramp.holds & (((first < 0) & (last < 0)) | ((first >= size) & (last >= size)))
+                )
+        return _Location(place, holds, either(outside))
 
     def _place(self, start: Node, *ramp: Node) -> tuple[Any, int]:
         if not ramp:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tvmops.ir.graph import TRUE, Node, const, maximum, walk
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules import scalar
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter

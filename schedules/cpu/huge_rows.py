@@ -1,13 +1,12 @@
 """A few huge rows: threads share each row, one pass at a time, and keep nothing of its size."""
 
 from collections.abc import Mapping
-from functools import partial
 
-from tvmops.ir.graph import Node, Store, load
-from tvmops.passes.nests import Nest
+from tvmops.ir.graph import Node, load
+from tvmops.ir.nest import Nest, Store
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.chunks import CHUNK, Chunks
-from tvmops.schedules.cpu.emitter import CpuEmitter, Span
+from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep, sweep
@@ -40,7 +39,7 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
             with emit.when(condition):
                 for node in case.row_values:
                     emit.value(node)
-                sweep(emit, rows.column, how, (), partial(_store_elements, emit, case), bounds)
+                sweep(emit, rows.column, how, bounds=bounds, stores=case.element_stores)
 
     row_stores = [(condition, case.row_stores) for condition, case in cases]
     steps.append(chunks.each_row(lambda emit: emit.store_cases(row_stores)))
@@ -59,7 +58,3 @@ def _parked_in_result(rows: Rows) -> list[Store]:
         return []
     (result,), (value,) = last.stores, last.reuses
     return [Store(result.buffer, result.axes, value)] if result.buffer.dtype == value.dtype else []
-
-
-def _store_elements(emit: CpuEmitter, rows: Rows, _: Span) -> None:
-    emit.store(*rows.element_stores)

@@ -1,98 +1,117 @@
-"""Joins the rules' steps into one function, which picks among them by the sizes it is given.
+"""Makes a function of each of the rules' steps, and one that picks among them by the sizes.
 
-codegen/launcher.c describes the function's interface, and calls it.
+codegen/launcher.c describes the interface of that one, and calls it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm import ir, tirx
 
-from tvmops.errors import UnsupportedError
-from tvmops.ir.graph import FALSE, TRUE, Buffer, Node, argument, cast, const, select
-from tvmops.ir.program import FAULTS, Program
+from tvmops.ir.function import FAULTS
+from tvmops.ir.graph import Buffer, Node, argument, const, select
+from tvmops.ir.program import Program
+from tvmops.passes.memory import ALIGNMENT, Workspace
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.choice import Choice
 from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter
 from tvmops.schedules.cpu.schedule import Step
-from tvmops.schedules.memory import size_in_bytes
 from tvmops.schedules.tir import flat_buffer, index, pointer_type, sequence
 
-PLAN_WORDS = 1024  # The same as in codegen/launcher.c.
+_PLAN, _COUNT = -1, -2  # The same as in codegen/launcher.c.
 _BEGIN, _END = argument("@begin"), argument("@end")
-_TOO_MANY_BYTES = 2**52  # No malloc gives these, and PLAN_WORDS times as many do not overflow.
 
 
 class _Function:
-    def __init__(self, slots: tuple[str, ...], known: Mapping[Node, Node]) -> None:
-        self.slots = slots
-        self.known = {node: index(value.data) for node, value in known.items()}
-        self.arguments, self.table = flat_buffer("arguments", INDEX), flat_buffer("table", INDEX)
-        self.pointers = [tirx.Var(n, pointer_type(INDEX)) for n in ("argument_data", "table_data")]
-        self.numbers = [tirx.Var(name, INDEX) for name in ("step", "begin", "end", "thread")]
-        self.temporaries: dict[Buffer, Node] = {}  # Each with the condition that it is used.
+    """All have the same parameters. `temporaries` are in the order of their places in the table."""
 
-    def emitter(self, active: Node) -> CpuEmitter:
-        def word(node: Node) -> Any:
-            if node.op == "address" and node.data.temporary:
-                buffer = node.data
-                self.temporaries[buffer] = self.temporaries.get(buffer, FALSE) | active
-                others = [other for other in self.temporaries if other.name != FAULTS]
-                place = 0 if buffer.name == FAULTS else 1 + others.index(buffer)
-                return tirx.BufferLoad(self.table, [index(place)])
-            name = node.data.name if node.op == "address" else node.data
-            return tirx.BufferLoad(self.arguments, [index(self.slots.index(name))])
-
-        _, begin, end, thread = self.numbers
+    def __init__(self, program: Program, known: Mapping[Node, Node]) -> None:
+        self._slots = [parameter.name for parameter in program.parameters]
+        self._arguments, self._table = flat_buffer("arguments", INDEX), flat_buffer("table", INDEX)
+        pointers = [tirx.Var(name, pointer_type(INDEX)) for name in ("argument_data", "table_data")]
+        self.body, begin, end, thread = (
+            tirx.Var(n, INDEX) for n in ("body", "begin", "end", "thread")
+        )
+        self.parameters = [*pointers, self.body, begin, end, thread]
+        self.temporaries: dict[Buffer, int] = {}
         given = {_BEGIN: begin, _END: end, THREAD: thread, THREADS: thread}
-        return CpuEmitter(given | self.known, word)
+        self.emit = CpuEmitter(given | {n: index(v.data) for n, v in known.items()}, self._word)
 
-    def step(self, choice: Choice[Step]) -> Any:
-        emit = self.emitter(choice.active)
-        with emit.loop(_END - _BEGIN, choice.rule) as task:
-            choice.step.body(emit, _BEGIN + task)
-        return emit.body()
+    def _word(self, node: Node) -> Any:
+        if node.op == "address" and node.data.temporary:
+            place = self.temporaries.setdefault(node.data, len(self.temporaries))
+            return tirx.BufferLoad(self._table, [index(place)])
+        name = node.data.name if node.op == "address" else node.data
+        return tirx.BufferLoad(self._arguments, [index(self._slots.index(name))])
 
-    def plan(self, choices: list[Choice[Step]]) -> Any:
-        sizes = [const(8)]  # The count of faults is always there, and always first.
-        for buffer, used in self.temporaries.items():
-            if buffer.name != FAULTS:
-                sizes.append(select(used, _bytes_to_ask_for(buffer), 0))
-        words = [const(len(sizes)), const(len(choices)), *sizes]
-        for choice in choices:
-            words += [select(choice.active, choice.step.tasks, 0), choice.step.elements]
-        if len(words) > PLAN_WORDS:
-            raise UnsupportedError("The declaration has too many stages for one kernel.")
-        emit = self.emitter(TRUE)
+    def write(self, words: Sequence[Node]) -> None:
         for place, word in enumerate(words):
-            emit.add(tirx.BufferStore(self.table, emit.expr(word), [index(place)]))
-        return emit.body()
+            self.emit.add(tirx.BufferStore(self._table, self.emit.expr(word), [index(place)]))
+
+    def finished(self) -> Any:
+        statements = [
+            tirx.DeclBuffer(self._arguments, data=self.parameters[0]),
+            tirx.DeclBuffer(self._table, data=self.parameters[1]),
+            self.emit.body(),
+            tirx.Return(tirx.IntImm("int32", 0)),
+        ]
+        return tirx.PrimFunc(self.parameters, sequence(statements), ir.PrimType("int32"))
 
 
-def _bytes_to_ask_for(buffer: Buffer) -> Node:
-    """A size that overflowed could pass for a small one, so a huge one is cut short."""
-    elements = const(1, "float64")
-    for extent in buffer.shape:
-        elements *= cast(extent, "float64")
-    return select(elements < _TOO_MANY_BYTES // 8, size_in_bytes(buffer), _TOO_MANY_BYTES)
+def functions(
+    symbol: str,
+    program: Program,
+    choices: Sequence[Choice[Step]],
+    known: Mapping[Node, Node] | None = None,
+) -> dict[str, Any]:
+    """Return the kernel's low-level functions by symbol, with the `known` sizes as constants.
+
+    LLVM's time grows faster than a function's length, so each step is a function of its own.
+    """
+    bodies: dict[Step, _Function] = {}
+    for choice in (choice for choice in choices if choice.step not in bodies):
+        body = bodies[choice.step] = _Function(program, known or {})
+        with body.emit.loop(_END - _BEGIN, choice.rule) as task:
+            choice.step.body(body.emit, _BEGIN + task)
+    names = {step: f"{symbol}_{number}" for number, step in enumerate(bodies)}
+    entry = _Function(program, known or {})
+    for number, name in enumerate(names.values()):
+        with entry.emit.when(entry.emit.adopt(entry.body, INDEX).equals(number)):
+            entry.emit.add(tirx.Evaluate(tirx.call_extern("int32", name, *entry.parameters)))
+    addresses, steps, size = _plan(choices, bodies)
+    counts = [const(len(addresses)), const(len(choices))]
+    for number, words in (_PLAN, [size, *addresses, *steps]), (_COUNT, counts):
+        with entry.emit.when(entry.emit.adopt(entry.body, INDEX).equals(number)):
+            entry.write(words)
+    return {
+        **{names[step]: body.finished() for step, body in bodies.items()},
+        symbol: entry.finished(),
+    }
 
 
-def function(
-    program: Program, choices: list[Choice[Step]], known: Mapping[Node, Node] | None = None
-) -> Any:
-    """Return the kernel as a low-level TVM function, with the `known` sizes as constants."""
-    parts = _Function(program.slots, known or {})
-    bodies = dict(enumerate(parts.step(choice) for choice in choices))
-    bodies[-1] = parts.plan(choices)
-    done = tirx.Return(tirx.IntImm("int32", 0))
-    statements = [
-        tirx.DeclBuffer(parts.arguments, data=parts.pointers[0]),
-        tirx.DeclBuffer(parts.table, data=parts.pointers[1]),
-        *(
-            tirx.IfThenElse(tirx.EQ(parts.numbers[0], index(number)), body, None)
-            for number, body in bodies.items()
-        ),
-        done,
-    ]
-    parameters = [*parts.pointers, *parts.numbers]
-    return tirx.PrimFunc(parameters, sequence(statements), ir.PrimType("int32"))
+def _plan(
+    choices: Sequence[Choice[Step]], bodies: Mapping[Step, _Function]
+) -> tuple[list[Node], list[Node], Node]:
+    """Return the offsets of each step's temporaries, the words of the steps, and the bytes."""
+    workspace, numbers = Workspace(), {step: number for number, step in enumerate(bodies)}
+    table: list[Buffer] = []
+    words: list[Node] = []
+    for number, choice in enumerate(choices):
+        step = choice.step
+        words += [
+            select(choice.active, step.tasks, 0),
+            step.elements,
+            const(numbers[step]),
+            const(len(table)),
+        ]
+        for buffer in map(choice.meant, bodies[step].temporaries):
+            table.append(buffer)
+            if buffer.name != FAULTS:
+                workspace.use(buffer, number, choice.active)
+    offsets, size = workspace.layout()
+    # The report of faults comes before all others.
+    return (
+        [offsets[b] + ALIGNMENT if b in offsets else const(0) for b in table],
+        words,
+        size + ALIGNMENT,
+    )

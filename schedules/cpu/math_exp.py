@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tvmops.ir.graph import GAP, Node, Operand, apply, bits_as, const, select
+from tvmops.ir.graph import Node, Operand, apply, bits_as, const, select
+from tvmops.ir.operations import MAX_SHIFTED
 from tvmops.schedules.cpu import libm
 from tvmops.schedules.cpu.math_series import FORMATS, LN_2, LOG10_2, clamp, fma, polynomial
 from tvmops.schedules.cpu.subnormals import RAISE
@@ -90,7 +91,7 @@ def _of_gap(x: Node, halvings: int, raised: int = 0) -> Node:
 
 
 def exp(x: Node) -> Node:
-    if x.op == GAP:
+    if x.op == MAX_SHIFTED:
         return _of_gap(x, -FORMATS[x.dtype].fraction_bits - 2)
     return _power(x, LN_2[x.dtype], 1)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tvmops.ir.graph import Node
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.math import FUNCTIONS

@@ -46,7 +46,6 @@ class RowBody:
                 emit.bind(node, scratch[node])
             for node in current.saves:
                 emit.save(scratch[node], node)
-            emit.store(*current.stores)
 
         for current in plan:
             if current.reductions:
@@ -56,7 +55,9 @@ class RowBody:
         if rows.element_stores:
             for node in rows.row_values:
                 emit.value(node)
-            sweep(emit, rows.column, self.sweep, (), partial(visit, plan[-1]))
+            sweep(
+                emit, rows.column, self.sweep, (), partial(visit, plan[-1]), stores=plan[-1].stores
+            )
 
 
 def _arithmetic(current: Pass) -> int:
@@ -68,8 +69,8 @@ def _scratch(emit: CpuEmitter, rows: Rows, node: Node) -> Node:
     threads, columns, span = minimum(THREADS, rows.row.extent), rows.column.extent, emit.span
     if span is None:
         padded = ceil_div(columns, CACHE_LINE) * CACHE_LINE
-        buffer = Buffer("scratch", node.dtype, (threads, padded), temporary=True)
+        buffer = Buffer("scratch", node.dtype, (threads, padded), temporary=True, scratch=True)
         return load(buffer, (THREAD, rows.column))
     shape = (threads, columns + CACHE_LINE, const(span.lanes))
-    buffer = Buffer("scratch", node.dtype, shape, temporary=True)
+    buffer = Buffer("scratch", node.dtype, shape, temporary=True, scratch=True)
     return load(buffer, (THREAD, rows.column, span.lane))

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tvmops.ir.graph import Node
-from tvmops.passes.nests import Nest
-from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter
 
 
@@ -22,7 +20,7 @@ class Machine:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     """Independent tasks for threads to share. `elements` says how many threads are worthwhile.
 
@@ -32,6 +30,3 @@ class Step:
     tasks: Node
     elements: Node
     body: Callable[[CpuEmitter, Node], None]
-
-
-Rule = Callable[[Nest, Machine, Mapping[str, int]], Schedule[Step] | None]

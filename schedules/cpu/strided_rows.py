@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tvmops.ir.graph import TRUE, Node, const, maximum
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.math import FUNCTIONS

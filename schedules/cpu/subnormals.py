@@ -11,19 +11,9 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tvmops.ir.graph import (
-    GAP,
-    Node,
-    Store,
-    apply,
-    bits_as,
-    const,
-    intern,
-    make,
-    select,
-    walk,
-)
-from tvmops.passes.nests import Nest
+from tvmops.ir.graph import Node, apply, bits_as, const, intern, make, select, walk
+from tvmops.ir.nest import Nest, Store
+from tvmops.ir.operations import MAX_SHIFTED
 from tvmops.schedules.emitter import Emitter, Variable
 
 RAISED_EXP = "raised_exp"
@@ -46,7 +36,7 @@ def without_subnormal_products(nest: Nest) -> Nest:
     for node in walk(roots):
         args = tuple(done[arg] for arg in node.args)
         done[node] = make(node.op, node.dtype, args, node.data)
-        if node.op == "exp" and node.dtype == "float32" and node.args[0].op == GAP:
+        if node.op == "exp" and node.dtype == "float32" and node.args[0].op == MAX_SHIFTED:
             raised[node] = apply(RAISED_EXP, *args)
             done[node] = intern(LOWERED_PRODUCT, node.dtype, (raised[node],), ())
         elif node.op in ("mul", "div"):
@@ -62,7 +52,7 @@ def without_subnormal_products(nest: Nest) -> Nest:
     def rewritten(stores: tuple[Store, ...]) -> tuple[Store, ...]:
         return tuple(replace(store, value=done[store.value]) for store in stores)
 
-    return Nest(rewritten(nest.stores), rewritten(nest.across))
+    return replace(nest, stores=rewritten(nest.stores), across=rewritten(nest.across))
 
 
 def _is_product(node: Node) -> bool:

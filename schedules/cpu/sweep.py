@@ -6,19 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tvmops.ir.graph import (
-    REDUCERS,
-    Node,
-    apply,
-    bits_as,
-    ceil_div,
-    const,
-    identity,
-    minimum,
-    select,
-)
+from tvmops.ir.axes import either
+from tvmops.ir.graph import Node, apply, bits_as, ceil_div, const, identity, minimum, select, walk
+from tvmops.ir.nest import Store
+from tvmops.ir.operations import MONOIDS
 from tvmops.schedules.cpu.emitter import CpuEmitter, Span
 from tvmops.schedules.cpu.math_series import FORMATS
+from tvmops.schedules.cpu.ramps import Ramps
+from tvmops.schedules.cpu.versions import versions
 from tvmops.schedules.emitter import Variable
 
 # Terms added plainly before their sum joins a compensated one. This bounds a sum's relative
@@ -44,7 +39,7 @@ class _Running:
     """The value of a reduction so far."""
 
     def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
-        self.step = REDUCERS[reduction.op]
+        self.step = MONOIDS[reduction.op].combine
         self._emit, self._lanes = emit, lanes
         self._value = Variable(emit, identity(reduction), lanes)
 
@@ -109,20 +104,37 @@ def sweep(
     reductions: Sequence[Node] = (),
     visit: Callable[[Span], None] = lambda span: None,
     bounds: tuple[Node, Node] | None = None,
+    stores: Sequence[Store] = (),
 ) -> None:
     """Walk `axis`, or the part within `bounds`, and bind each reduction to its value over it.
 
-    `visit` emits whatever else happens at each point, before the reductions take their terms.
+    At each point `visit` emits whatever else happens there, then `stores` are written, and then the
+    reductions take their terms. Those are worked out first, since a store may overwrite an input.
     """
     begin, end = bounds or (const(0), axis.extent)
     width = how.lanes * how.unroll
     lanes = emit.span.lanes if emit.span else how.lanes
     count = (end - begin) // width
-    rest = begin + count * width
+    rest, terms = begin + count * width, [reduction.args[0] for reduction in reductions]
 
     def step(span: Span, into: Sequence[_Running]) -> None:
-        emit.enter(span)
+        roots = [*terms, *(store.value for store in stores)]
+        whole = span.lanes > 1 and span.stale is None
+        found = versions(roots, Ramps(axis, span.start, span.lanes), emit) if whole else []
+        for node in walk(roots, emit) if found else ():  # What need not wait for the tests.
+            if axis not in node.axes and "float" in node.dtype:
+                emit.value(node)
+        for runs, facts in [*found, (~either(runs for runs, _ in found), {})]:
+            with emit.when(runs):
+                emit.enter(span)
+                emit.assume(facts)
+                work(span, into)
+
+    def work(span: Span, into: Sequence[_Running]) -> None:
         visit(span)
+        for term in terms if stores else ():
+            emit.value(term)
+        emit.store(*stores)
         for reduction, running in zip(reductions, into, strict=True):
             running.add(select(span.fresh(), reduction.args[0], identity(reduction)))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tvmops.ir.graph import Node, const
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.columns import Blocks
 from tvmops.schedules.cpu.emitter import SECOND_LEVEL, CpuEmitter, Span
@@ -13,6 +13,7 @@ from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.row_body import RowBody
 from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep
+from tvmops.schedules.memory import row_distance
 from tvmops.schedules.rows import as_rows
 
 LANES_WITH_SEVERAL_RESULTS = 32  # In a turn of the loop. With AVX-512, 64 take a tenth longer.
@@ -33,7 +34,9 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
 
     def fetch_next(emit: CpuEmitter, span: Span) -> None:
         for stream in rows.streams if inputs else ():
-            emit.prefetch(stream.data, stream.args, rows.column.extent, span.lanes, inputs - 1)
+            emit.prefetch(
+                stream.data, stream.args, row_distance(stream.data), span.lanes, inputs - 1
+            )
         for store in rows.element_stores if results else ():
             emit.prefetch(store.buffer, store.axes, const(0), span.lanes, results - 1)
 

@@ -1,22 +1,29 @@
-"""CUDA's rules, in the order in which a call tries their conditions."""
+"""CUDA's rules for each kind of nest, in the order in which a call tries their conditions."""
 
+from tvmops.schedules.choice import Rules
 from tvmops.schedules.cuda import (
     columns,
     elementwise,
     fallback,
     huge_rows,
+    scatter,
     strided_rows,
     team_rows,
     totals,
 )
-from tvmops.schedules.cuda.schedule import Rule
+from tvmops.schedules.cuda.schedule import Launch
 
-RULES: dict[str, Rule] = {
-    "totals": totals.schedule,
-    "elementwise": elementwise.schedule,
-    "columns": columns.schedule,
-    "strided_rows": strided_rows.schedule,
-    "huge_rows": huge_rows.schedule,
-    "team_rows": team_rows.schedule,
-    "fallback": fallback.schedule,
-}
+RULES: Rules[Launch] = Rules(
+    {
+        "totals": {"totals": totals.schedule},
+        "columns": {"columns": columns.schedule},
+        "scatter": {"scatter": scatter.schedule},
+        "loops": {
+            "elementwise": elementwise.schedule,
+            "strided_rows": strided_rows.schedule,
+            "huge_rows": huge_rows.schedule,
+            "team_rows": team_rows.schedule,
+            "fallback": fallback.schedule,
+        },
+    }
+)

@@ -7,13 +7,12 @@ width. A second launch adds each column's parts in order, with no atomics.
 from collections.abc import Callable, Mapping
 
 from tvmops.ir.graph import TRUE, Node, apply, axis, ceil_div, const, load, maximum, minimum
-from tvmops.ir.program import temporary
-from tvmops.passes.nests import Nest, is_columns
+from tvmops.ir.nest import Nest, temporary
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter, on_host
 from tvmops.schedules.cuda.fold import Fold
 from tvmops.schedules.cuda.schedule import Launch
-from tvmops.schedules.cuda.team import ALONE, Team
+from tvmops.schedules.cuda.thread_group import ALONE, ThreadGroup
 from tvmops.schedules.online import Group
 
 THREADS = const(256)
@@ -21,9 +20,7 @@ ENOUGH_THREADS = 1 << 18  # To fill a large chip.
 TILE = 8  # The rows that a thread has in flight at once.
 
 
-def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
-    if not is_columns(nest.stores[0]):
-        return None
+def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch]:
     row, (column,), group = nest.values[0].args[1], nest.stores[0].axes, Group(nest.values)
     rows, columns = row.extent, column.extent
     count = maximum(minimum(ENOUGH_THREADS // maximum(columns, 1), rows // (2 * TILE)), 1)
@@ -51,7 +48,7 @@ def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
             emit.store(*parts.values())
 
     size = apply("power_of_two", minimum(count, THREADS))
-    team = Team(size, THREADS // size)
+    team = ThreadGroup(size, THREADS // size)
 
     def combine(emit: CudaEmitter, number: Node) -> None:
         own = number * on_host(team.per_block) + team.number

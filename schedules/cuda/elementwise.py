@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tvmops.ir.graph import TRUE, walk
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.schedule import WARP, Launch
 from tvmops.schedules.cuda.segments import SEGMENT, Segments

@@ -5,33 +5,22 @@ from typing import Any
 
 from tvm import tirx
 
-from tvmops.ir.graph import (
-    TRUE,
-    Buffer,
-    Node,
-    Store,
-    apply,
-    cast,
-    const,
-    intern,
-    maximum,
-    minimum,
-)
+from tvmops.ir.graph import TRUE, Buffer, Node, apply, cast, const, intern, maximum, minimum
+from tvmops.ir.nest import Store
+from tvmops.ir.operations import MATH
 from tvmops.runtime.dtypes import INDEX
+from tvmops.schedules.composite import COMPOSITE
 from tvmops.schedules.emitter import Emitter, Value
 from tvmops.schedules.memory import address_of, in_bounds, offset
 from tvmops.schedules.rounding import toward_16_bits
 from tvmops.schedules.tir import flat_buffer, pointer_type
 
 THREAD, THREADS, BLOCK = (intern("position", INDEX, (), n) for n in ("thread", "threads", "block"))
-_FUNCTIONS = (
-    *("exp", "expm1", "exp2", "exp10", "log", "log1p", "log2", "log10", "pow", "sqrt", "rsqrt"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf"),
-    *("floor", "ceil", "trunc", "round", "abs", "fmod", "copysign", "nextafter"),
-)
+_FUNCTIONS = set(MATH) - COMPOSITE.keys()
 _STORAGE = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
-_MISSING = {INDEX: -1, "uint16": 0x7FFF}  # What a read out of range gives. Other types give NaN.
+_HALVES = ("float16", "bfloat16")
+# What a read out of range gives. Other types give 0.
+_MISSING = {INDEX: -1, "float32": math.nan, "float64": math.nan, **dict.fromkeys(_HALVES, 0x7FFF)}
 
 
 def on_host(node: Node) -> Node:
@@ -44,13 +33,13 @@ def storage(buffer: Buffer) -> str:
 
 
 def widened(stored: Node, buffer: Buffer, dtype: str) -> Node:
-    if stored.dtype == "uint16":
+    if buffer.dtype in _HALVES:
         stored = primitive(f"from_{buffer.dtype}", "float32", stored)
     return cast(stored, dtype)
 
 
 def narrowed(value: Node, buffer: Buffer) -> Node:
-    if storage(buffer) == "uint16":
+    if buffer.dtype in _HALVES:
         return primitive(f"to_{buffer.dtype}", "uint16", toward_16_bits(value))
     return cast(value, storage(buffer))
 
@@ -118,7 +107,7 @@ class CudaEmitter(Emitter):
             place, inside = node.args
             read = tirx.BufferLoad(self.view(node.data), [self.expr(place)])
             if inside is not TRUE:  # So that no data can make a kernel read out of bounds.
-                missing = const(_MISSING.get(node.dtype, math.nan), node.dtype)
+                missing = const(_MISSING.get(node.data.dtype, 0), node.dtype)
                 read = tirx.if_then_else(self.expr(inside), read, self.expr(missing))
             depth = max(self.value(arg).depth for arg in node.args)
             return self.define(read, node.dtype, 1, depth, node.data.name.lstrip("@"))
@@ -148,6 +137,7 @@ class CudaEmitter(Emitter):
         return tirx.address_of(tirx.BufferLoad(self.view(buffer), [place]))
 
     def view(self, buffer: Buffer) -> Any:
+        buffer = buffer.memory
         if buffer not in self._views:
             name, dtype = buffer.name.lstrip("@"), storage(buffer)
             pointer = tirx.Var(f"{name}_data", pointer_type(dtype))

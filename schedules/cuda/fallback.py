@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tvmops.ir.graph import TRUE, Node, ceil_div, const
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules import scalar
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
 from tvmops.schedules.cuda.fold import Fold
 from tvmops.schedules.cuda.schedule import Launch
-from tvmops.schedules.cuda.team import ALONE
+from tvmops.schedules.cuda.thread_group import ALONE
 from tvmops.schedules.online import Group
 
 THREADS = const(128)

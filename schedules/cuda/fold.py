@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tvmops.ir.graph import REDUCERS, Node, apply, cast, const, identity, maximum
+from tvmops.ir.graph import Node, apply, cast, const, identity, maximum
+from tvmops.ir.operations import MONOIDS
 from tvmops.schedules.cuda.emitter import CudaEmitter
-from tvmops.schedules.cuda.team import Team
+from tvmops.schedules.cuda.thread_group import ThreadGroup
 from tvmops.schedules.emitter import Variable
 from tvmops.schedules.online import Group
 
@@ -42,7 +43,7 @@ class Fold:
             values = values | group.corrected(values, _finite(values[group.peak]), _finite(peak))
         self._add(values)
 
-    def finish(self, team: Team, whole_row: bool = True) -> dict[Node, Node]:
+    def finish(self, team: ThreadGroup, whole_row: bool = True) -> dict[Node, Node]:
         """Return the values over a team of threads. Every thread of the block must come here."""
         group, values = self._group, {r: state.get() for r, state in self._state.items()}
         done = {}
@@ -57,7 +58,7 @@ class Fold:
 
         def update() -> None:
             for r, running in tile.items():
-                running.set(apply(REDUCERS[r.op], r.args[0], running.get()))
+                running.set(apply(MONOIDS[r.op].combine, r.args[0], running.get()))
 
         each(update)
         return {r: running.get() for r, running in tile.items()}
@@ -65,7 +66,7 @@ class Fold:
     def _add(self, values: dict[Node, Node]) -> None:
         for r, value in values.items():
             old = self._state[r].get()
-            self._state[r].set(apply(REDUCERS[r.op], cast(value, old.dtype), old))
+            self._state[r].set(apply(MONOIDS[r.op].combine, cast(value, old.dtype), old))
 
     def _rise(self, peak: Node) -> Node:
         """Correct the running sums for a peak that may be higher, and return that peak."""
@@ -77,7 +78,7 @@ class Fold:
                 self._state[r].set(value)
         return peak
 
-    def _over_team(self, reduction: Node, value: Node, team: Team) -> Node:
+    def _over_team(self, reduction: Node, value: Node, team: ThreadGroup) -> Node:
         return team.reduce(self._emit, reduction, cast(value, reduction.dtype))
 
 

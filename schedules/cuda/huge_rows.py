@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import CudaEmitter
 from tvmops.schedules.cuda.schedule import WARP, Launch

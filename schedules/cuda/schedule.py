@@ -1,18 +1,16 @@
 """What a CUDA rule returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tvmops.ir.graph import Node, const
-from tvmops.passes.nests import Nest
-from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.emitter import CudaEmitter
 
 WARP = 32
 MOST_THREADS = 512  # In a block. Each may then have 128 registers, so that nothing spills.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
     """One kernel. A block of `threads`, a power of two, does each of `tasks` tasks.
 
@@ -23,6 +21,3 @@ class Launch:
     threads: Node
     body: Callable[[CudaEmitter, Node], None]
     shared_bytes: Node = field(default_factory=lambda: const(0))
-
-
-Rule = Callable[[Nest, Mapping[str, int]], Schedule[Launch] | None]

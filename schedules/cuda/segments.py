@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tvmops.ir.graph import TRUE, Node, Store, ceil_div, const, load, maximum
+from tvmops.ir.graph import TRUE, Node, ceil_div, const, load, maximum
+from tvmops.ir.nest import Store
 from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
 from tvmops.schedules.cuda.fold import Fold
+from tvmops.schedules.cuda.row_tile import AccessPlan, RowTile
 from tvmops.schedules.cuda.schedule import Launch
-from tvmops.schedules.cuda.stretch import Stretch, Traffic
-from tvmops.schedules.cuda.team import Team
+from tvmops.schedules.cuda.thread_group import ThreadGroup
 from tvmops.schedules.online import Group
 from tvmops.schedules.pieces import Pieces
 
@@ -18,9 +19,9 @@ THREADS = 256
 
 @dataclass(frozen=True)
 class Segments:
-    """The segments of the last of the traffic's axes, for each point of the row axis if any."""
+    """The segments of the last of the access's axes, for each point of the row axis if any."""
 
-    traffic: Traffic
+    access: AccessPlan
     size: int = SEGMENT
     threads: int = THREADS
 
@@ -28,22 +29,22 @@ class Segments:
     def tuned(
         axes: tuple[Node, ...], stores: Sequence[Store], knobs: Mapping[str, int]
     ) -> "Segments":
-        traffic = Traffic(axes, stores, tile_bytes=knobs.get("tile_bytes"))
-        return Segments(traffic, knobs.get("segment", SEGMENT), knobs.get("block", THREADS))
+        access = AccessPlan(axes, stores, tile_bytes=knobs.get("tile_bytes"))
+        return Segments(access, knobs.get("segment", SEGMENT), knobs.get("block", THREADS))
 
     @property
-    def _block(self) -> Team:
-        return Team(const(self.threads), const(1))
+    def _block(self) -> ThreadGroup:
+        return ThreadGroup(const(self.threads), const(1))
 
     @property
     def _pieces(self) -> Pieces:
-        axes = self.traffic.axes
+        axes = self.access.axes
         return Pieces(axes, self.size, maximum(ceil_div(axes[-1].extent, self.size), 1))
 
-    def each_segment(self, body: Callable[[CudaEmitter, Stretch], None]) -> Launch:
+    def each_segment(self, body: Callable[[CudaEmitter, RowTile], None]) -> Launch:
         def task(emit: CudaEmitter, number: Node) -> None:
             bounds = self._pieces.enter(emit, number)
-            body(emit, Stretch(emit, self.traffic, bounds, self._block))
+            body(emit, RowTile(emit, self.access, bounds, self._block))
 
         return Launch(self._pieces.tasks, self._block.size, task)
 
@@ -59,7 +60,7 @@ class Segments:
                 emit.bind_all(values)
                 then()
 
-        def reduce_segment(emit: CudaEmitter, stretch: Stretch) -> None:
+        def reduce_segment(emit: CudaEmitter, stretch: RowTile) -> None:
             fold = Fold(emit, group)
             stretch.reduce(fold, needed)
             conclude(
@@ -79,7 +80,7 @@ class Segments:
     def store(self, cases: Sequence[tuple[Node, Sequence[Store]]]) -> Launch:
         """Return a launch that writes elements: those of the case whose condition holds."""
 
-        def write(emit: CudaEmitter, stretch: Stretch) -> None:
+        def write(emit: CudaEmitter, stretch: RowTile) -> None:
             for condition, stores in cases:
                 with emit.when(condition):
                     stretch.store(stores)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from tvmops.ir.graph import apply, const, maximum, minimum, select
-from tvmops.passes.nests import Nest
+from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda import whole_rows
+from tvmops.schedules.cuda.row_tile import AccessPlan
 from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch
-from tvmops.schedules.cuda.stretch import Traffic
-from tvmops.schedules.cuda.team import InterleavedTeam
+from tvmops.schedules.cuda.thread_group import InterleavedThreadGroup
 from tvmops.schedules.rows import as_rows
 
 SHORT_ROW = 64  # Up to here a thread takes a whole row.
@@ -20,16 +20,16 @@ def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch] | None:
     rows = as_rows(nest)
     if rows is None or rows.inner is const(1):
         return None
-    traffic = Traffic((rows.row, rows.column), rows.stores, adjacent=False)
+    access = AccessPlan((rows.row, rows.column), rows.stores, adjacent=False)
     columns = rows.column.extent
     side_by_side = apply("power_of_two", minimum(rows.inner, LONG_ROWS_PER_BLOCK))
-    wanted = apply("power_of_two", columns // (2 * traffic.tile))
+    wanted = apply("power_of_two", columns // (2 * access.tile))
     wanted = const(knobs["team"]) if "team" in knobs else wanted
     size = minimum(maximum(wanted, WARP // side_by_side), MOST_THREADS // side_by_side)
     short = const(knobs["team"]).equals(1) if "team" in knobs else columns <= SHORT_ROW
-    team = InterleavedTeam(
+    team = InterleavedThreadGroup(
         select(short, 1, size), select(short, SHORT_ROWS_PER_BLOCK, side_by_side)
     )
     return Schedule(
-        ~rows.inner.equals(1), [whole_rows.launch(rows, traffic, team, knobs.get("resident", 1))]
+        ~rows.inner.equals(1), [whole_rows.launch(rows, access, team, knobs.get("resident", 1))]
     )

@@ -53,7 +53,7 @@ def test_a_peer_that_fails_is_shown_and_exits_1(monkeypatch, capsys):
 
 def test_a_disagreement_is_shown_and_exits_1(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "PEERS", (TWIN,))
-    monkeypatch.setattr(measure, "difference", lambda found, ours, peaked: 0.5)
+    monkeypatch.setattr(measure, "difference", lambda *_: 0.5)
     with pytest.raises(typer.Exit) as exit:
         bench(LOSS, shapes=["6x7"])
     assert exit.value.exit_code == 1

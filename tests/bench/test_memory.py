@@ -4,7 +4,7 @@ import pytest
 from processes import run_python
 
 from tvmops.bench.memory import SMALLEST_INPUT, extra_share
-from tvmops.bench.task import Call
+from tvmops.bench.task import TimedCall
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
@@ -14,7 +14,7 @@ def test_memory_that_is_freed_within_the_call_is_counted(temporaries):
     share = run_python(f"""
         import numpy as np
         from tvmops.bench.memory import SMALLEST_INPUT, extra_share
-        from tvmops.bench.task import Call
+        from tvmops.bench.task import TimedCall
 
         x = np.ones(SMALLEST_INPUT, np.uint8)
 
@@ -23,10 +23,10 @@ def test_memory_that_is_freed_within_the_call_is_counted(temporaries):
             return (x + len(held),)
 
         run()
-        print(extra_share(Call(run, input_bytes=x.nbytes)))
+        print(extra_share(TimedCall(run, input_bytes=x.nbytes)))
     """)
     assert float(share) == pytest.approx(temporaries, abs=0.3)
 
 
 def test_a_small_input_is_not_measured():
-    assert extra_share(Call(tuple, input_bytes=SMALLEST_INPUT - 1)) is None
+    assert extra_share(TimedCall(tuple, input_bytes=SMALLEST_INPUT - 1)) is None

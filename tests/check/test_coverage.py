@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -13,8 +14,10 @@ import tvmops
 from tvmops.check import choices
 from tvmops.check.cases import Cases
 from tvmops.check.compare import share_of_limit
-from tvmops.ir import stages
-from tvmops.passes import nests
+from tvmops.frontend import lowering
+from tvmops.ir.axes import rename
+from tvmops.ir.graph import reduce, substitute
+from tvmops.transforms import adjoint
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +44,15 @@ def matched_filter(name):
 
 def test_a_sum_that_is_computed_twice_is_caught(monkeypatch):
     tvmops.check_operator(matched_filter("once"))
-    monkeypatch.setattr(nests, "storing", lambda _, *rest: stages.storing((), *rest))
+
+    def backwards(hold, node):
+        body, along = node.args
+        return hold(reduce(node.op, substitute(body, {along: along.extent - 1 - along}), along))
+
+    monkeypatch.setattr(
+        adjoint, "rename", lambda a, b, hold: rename(a, b, partial(backwards, hold))
+    )
+    lowering._lowered.cache_clear()
     with pytest.raises(tvmops.GradientError):
         tvmops.check_operator(matched_filter("twice"))
 

@@ -1,5 +1,6 @@
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 from operators import EXAMPLES
@@ -10,6 +11,7 @@ from tvmops.check import limits
 from tvmops.runtime.processor import runnable_levels
 
 OP = "softmax_with_cross_entropy"
+STAGES = Path(__file__).parents[2] / "benchmarks" / "stages.py"
 
 
 def test_list(command):
@@ -37,13 +39,34 @@ def test_info_names_what_is_missing(command, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("stage", "text"), [("te", '"d_logits"'), ("schedule", "# wide_rows"), ("source", ".text")]
+    ("stage", "text"),
+    [
+        ("plan", "d_logits["),
+        ("te", '"d_logits"'),
+        ("passes", "# After vjp:"),
+        ("schedule", "# wide_rows"),
+        ("source", ".text"),
+    ],
 )
 def test_show(command, stage, text):
     status, out, _ = command("show", OP, "--stage", stage, "--with", "weight", "--set", "softcap=9")
     assert status == 0
     assert "float32 weight, softcap" in out.splitlines()[0]
     assert text in out
+
+
+def test_show_gives_a_short_plan(command):
+    def plan(name, shape):
+        status, out, _ = command("show", f"{STAGES}:{name}", "--shape", shape)
+        assert status == 0 and len(out.splitlines()) < 50
+        return out
+
+    out = plan("add_norm", "8192x4096")
+    assert "rule wide_rows, over 8192 x 4096" in out and "kept for a row: squares" in out
+    assert "rule narrow_rows" in plan("add_norm", "8192x10")
+    out = plan("picked_sums", "rows=4096,cols=512,n=100")
+    assert "stored: sums, 16 KiB, since it is read at other indices" in out
+    assert "scalar: terms go one after another" in out
 
 
 @pytest.mark.parametrize("name", ["clip", "prelu", EXAMPLES["focal_loss"]], ids=lambda n: n[-10:])

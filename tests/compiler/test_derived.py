@@ -11,8 +11,10 @@ from tvm import te, tirx
 import tvmops
 from tvmops.check.emulator import Emulator
 from tvmops.check.on_gpu import OnGpu
-from tvmops.ir.graph import GAP, walk
-from tvmops.passes.nests import nests
+from tvmops.ir.cutting import expanded
+from tvmops.ir.graph import walk
+from tvmops.ir.operations import MAX_SHIFTED
+from tvmops.passes.fuse import nests
 from tvmops.runtime.variant import Variant
 from tvmops.transforms.derivatives import DERIVATIVES
 
@@ -82,7 +84,11 @@ TABLE = {
 
 
 def test_each_derivative_in_the_table(on_target):
-    assert DERIVATIVES.keys() - TABLE.keys() == {"cast", "rounded", GAP}  # These are tested below.
+    assert DERIVATIVES.keys() - TABLE.keys() == {
+        "cast",
+        "rounded",
+        MAX_SHIFTED,
+    }  # These are tested below.
     which = np.arange(len(TABLE)).repeat(20)
 
     @tvmops.operator(a="n", b="n", which="int n")
@@ -234,13 +240,13 @@ def below_the_peak(*formulas):
 
 
 def gradient_program(op, *wrt, **types):
-    return op._program(Variant(tuple(types.items()), (), wrt))
+    return op._program(Variant(tuple(types.items()), (), wrt)).function
 
 
 @pytest.mark.parametrize("name", [*CANCELLING, *NOT_CANCELLING])
 def test_a_maximum_loses_its_gradient_only_if_it_cancels(name):
     op, _ = below_the_peak((CANCELLING | NOT_CANCELLING)[name])
-    gradient = gradient_program(op, "x", x="float64").stores[1].value
+    gradient = expanded(gradient_program(op, "x", x="float64")).results[1].value
     counts_ties = any(n.op == "eq" and n.args[1].op == "amax" for n in walk([gradient]))
     assert counts_ties == (name in NOT_CANCELLING)
 
@@ -512,7 +518,7 @@ def test_the_gradient_of_a_convolution_sums_over_the_window():
         return te.compute((x.shape[0] - w.shape[0] + 1,), element)
 
     assert_like_torch(convolved, lambda x, w: x.unfold(0, 3, 1) @ w, normal(40), normal(3))
-    gradient = gradient_program(convolved, "x", x="float64", w="float64").stores[1].value
+    gradient = expanded(gradient_program(convolved, "x", x="float64", w="float64")).results[1].value
     assert {n.args[1].extent.data for n in walk([gradient]) if n.is_reduction} == {"#window"}
 
 

@@ -71,7 +71,7 @@ MISTAKES = {
     "too few indices": (lambda x, _: te.compute(x.shape, lambda r, c: x[r] + 1), "2 index"),
     "a float index": (lambda x, _: te.compute(x.shape, lambda r, c: x[r, x[r, c]]), "int"),
     "no return": (lambda x, _: None, "one tensor"),
-    "two results": (lambda x, _: (x, x), "one tensor"),
+    "a list of results": (lambda x, _: [x, x], "a tuple, or one tensor"),
     "an own placeholder": (lambda x, _: te.placeholder((3,), "float32"), "parameter"),
     "an extern call": (each(lambda v: tirx.call_pure_extern(v.dtype, "lgammaf", v)), "functions"),
     "a narrow integer": (each(lambda v: v.astype("uint8")), "int32"),

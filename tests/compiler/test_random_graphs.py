@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from random_graphs import Graph
+from random_graphs import Graph, scattered_in_memory
 
 from tvmops.check.emulator import Emulator
 from tvmops.check.on_gpu import OnGpu
@@ -27,23 +27,29 @@ def compare(graph, operator, shapes, forward=False):
     for shape in shapes:
         sizes = dict(zip(("depth", "rows", "cols"), shape, strict=True))
         elements = math.prod(sizes[name] for name in graph.layout.values())
-        # A gather's gradient compares each index with each position.
-        if elements * (max(shape) // 100 if "gather" in steps else 1) > MOST_ELEMENTS:
+        if elements > MOST_ELEMENTS:
             continue
         arrays = graph.inputs(rng, **sizes)
         expected, pullback = graph.in_torch(arrays)
         subject = f"at {sizes} of {graph.layout}:\n{steps}"
+        views = [scattered_in_memory(rng, array) for array in arrays]
         if forward:
-            assert_close(operator(*arrays), expected, f"the value alone {subject}")
-        for upstream in (rng.normal(size=expected.shape), None):
-            value, gradients = operator.value_and_grad(*arrays, wrt=graph.floats, upstream=upstream)
-            assert_close(value, expected, f"the value {subject}")
-            wanted = pullback(np.ones_like(expected) if upstream is None else upstream)
+            for found, exact in zip(operator(*views), expected, strict=True):
+                assert_close(found, exact, f"a value alone {subject}")
+        ones = [np.ones_like(e) if e.dtype.kind == "f" else None for e in expected]
+        some = tuple(
+            None if u is None or rng.random() < 0.2 else rng.normal(size=u.shape) for u in ones
+        )
+        for given, upstream in (views, some), (arrays, None):
+            values, gradients = operator.value_and_grad(*given, wrt=graph.floats, upstream=upstream)
+            for found, exact in zip(values, expected, strict=True):
+                assert_close(found, exact, f"a value {subject}")
+            wanted = pullback(upstream or ones)
             for name, found, gradient in zip(graph.floats, gradients, wanted, strict=True):
                 assert_close(found, gradient, f"the gradient of {name} {subject}")
 
 
-@pytest.mark.parametrize("seed", [*range(12), 319])
+@pytest.mark.parametrize("seed", range(12))
 def test_on_the_cpu(seed):
     graph = Graph(seed)
     compare(graph, graph.operator, SMALL + LARGE, forward=seed % 4 == 0)

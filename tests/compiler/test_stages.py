@@ -10,13 +10,17 @@ import tvmops
 from tvmops.check.emulator import Emulator
 from tvmops.check.on_gpu import OnGpu
 from tvmops.ir.graph import walk
-from tvmops.passes.nests import nests
+from tvmops.passes.fuse import nests
 from tvmops.runtime.variant import Variant
 
 
 def products(x, y):
     shape = x.shape[0], y.shape[0]
-    return te.compute(shape, lambda a, b: over(te.sum, x.shape[1], lambda k: x[a, k] * y[b, k]))
+
+    def element(a, b):
+        return over(te.sum, x.shape[1], lambda k: x[a, k] * y[b, k])
+
+    return te.compute(shape, element, "products")
 
 
 @tvmops.operator(x="a k", y="b k")
@@ -92,9 +96,9 @@ def test_the_root_of_a_gap_below_the_largest_sum_is_never_nan():
 
 def sums_along(extent, operator, *wrt):
     types = tuple((name, "float32") for name in operator._names)
-    found = nests(operator._program(Variant(types, (), wrt)))
+    found = nests(operator._program(Variant(types, (), wrt)).function)
     sums = [node for nest in found for node in walk(nest.values) if node.op == "sum"]
-    stored = [s for nest in found for s in nest.stores if s.buffer.gathered]
+    stored = [s for nest in found for s in nest.stores if s.buffer.label == "products"]
     return sum(node.args[1].extent.data == extent for node in sums), len(stored)
 
 

@@ -1,11 +1,16 @@
-"""Another TVM than the pinned one is an error before any of it is imported."""
+"""What is asked of TVM. Another than the pinned one is an error before any of it is imported."""
 
 import re
+from pathlib import Path
 
 import pytest
+import tvm
 from processes import run_python
 
+from tvmops import softmax
+from tvmops.codegen import cuda_codegen
 from tvmops.codegen.toolchain import TVM_VERSIONS
+from tvmops.runtime.variant import Variant
 
 ATTEMPTS = """
     import contextlib, io, sys, numpy as np, tvmops
@@ -49,3 +54,15 @@ def test_a_copy_that_hides_the_installed_one(tmp_path):
     (tmp_path / "tvm").mkdir()
     (tmp_path / "tvm/__init__.py").write_text("import os; os.abort()")
     assert all("hides the one that is installed" in line for line in attempts(tmp_path))
+
+
+def test_cuda_kernels_have_launch_bounds_and_only_our_header():
+    variant = Variant(((softmax._names[0], "float32"),), (), ())
+    source, description = cuda_codegen.source(softmax._program(variant, waits=False))
+    header = Path(cuda_codegen.__file__).with_name("device.h").read_text()
+    assert source.startswith(header) and "#include" not in source.removeprefix(header)
+    bounded = re.findall(r"__global__ void __launch_bounds__\(512, 1\) (\w+)\(.*\{", source)
+    assert sorted(bounded) == sorted(step.name for step in description.steps)
+
+    # Others still get TVM's header, which the emulator could not compile without the toolkit.
+    assert "#include <cuda.h>" in tvm.get_global_func("tirx.intrinsics.cuda.header_generator")([])

@@ -100,10 +100,10 @@ def test_nothing_of_the_arrays_size_is_allocated_but_the_results():
         ((blend, np.ones(3)), TypeError, "there is 1 array"),
         ((blend,), TypeError, "no array"),
         ((np.ones(3), blend), TypeError, "fn is a ndarray"),
-        ((te.exp, np.arange(3)), InvalidArgumentError, "int64"),
+        ((te.exp, np.ones(3, complex)), InvalidArgumentError, "complex128"),
         ((lambda a: a**2, np.ones(3)), UnsupportedError, "te.power"),
         ((np.exp, np.ones(3)), UnsupportedError, "NumPy"),
-        ((lambda a: (a, a), np.ones(3)), UnsupportedError, "one expression"),
+        ((lambda a: [a, a], np.ones(3)), UnsupportedError, "one expression"),
     ],
 )
 def test_a_mistake(arguments, error, message):

@@ -13,7 +13,7 @@ from torch_cases import CALLS, gradients, labels_for, randn, te
 import tvmops
 import tvmops.torch
 from tvmops import softmax_with_cross_entropy as loss
-from tvmops.runtime.pytorch.custom_ops import custom_ops
+from tvmops.integrations.torch.custom_ops import custom_ops
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from torch_cases import gradients, labels_for, randn
 import tvmops
 from tvmops import InvalidArgumentError, UnsupportedError
 from tvmops import linear_cross_entropy as fused
-from tvmops.runtime.linear.products import TorchProducts
+from tvmops.integrations.torch.products import TorchProducts
 from tvmops.torch import LinearCrossEntropyLoss
 
 ALL = ("hidden", "matrix", "bias")

@@ -98,10 +98,10 @@ MANIFEST_DAMAGE = {
     "CPU code for a GPU": (edited(b'"x86-64-v2"', b'"cuda"'), "not a file in the bundle"),
     "a name twice": (edited(b'"prelu"', b'"picked"'), "operator, or one twice"),
     "a private name": (edited(b'"prelu"', b'"_library"'), "cannot name an operator"),
-    "a negative size": (edited(b'"*rows",\n       [', b"-1, ["), "wrong outline"),
+    "a negative size": (edited(b'"*rows",\n       [', b"-1, ["), "wrong spec"),
     "a table that leads": (edited(b'"neutral": null', b'"neutral": "ones"'), "neutral value"),
     "a huge limit": (edited(b'"low": 0.0', b'"low": ' + b"9" * 400), "wrong range"),
-    "an unknown formula": (edited(b'"sub"', b'"pow"'), "wrong outline"),
+    "an unknown formula": (edited(b'"sub"', b'"pow"'), "wrong spec"),
 }
 
 

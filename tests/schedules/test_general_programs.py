@@ -4,11 +4,12 @@ from functools import partial
 
 import numpy as np
 import pytest
-from schedule_tools import compile_program, emulate, run
+from schedule_tools import compile_program, emulate, program_of, run
 
+from tvmops.ir.cutting import cut
+from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import (
     Buffer,
-    Store,
     apply,
     argument,
     axes_of,
@@ -17,7 +18,7 @@ from tvmops.ir.graph import (
     reduce,
     select,
 )
-from tvmops.ir.program import Program
+from tvmops.passes.hoist import hoisted
 from tvmops.schedules.cpu.schedule import Machine
 
 SHAPE = (argument("rows"), argument("columns"))
@@ -66,7 +67,9 @@ CASES = {
 def test_a_general_program(case, target):
     axes, value, reference = CASES[case]
     result = Buffer("y", "float64", tuple(axis.extent for axis in axes))
-    traced = Program(("x", "y", "rows", "columns"), (Store(result, axes, value),))
+    traced = program_of(
+        ("x", "y", "rows", "columns"), hoisted(cut(Function((Stage(result, axes, value),))))
+    )
     call = (
         partial(run, compile_program(traced, Machine(4, 2))) if target == "cpu" else emulate(traced)
     )

@@ -6,13 +6,12 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from schedule_tools import compile_program, emulate, run
+from schedule_tools import compile_program, emulate, only, program_of, run
 
 from tvmops.codegen import cuda_codegen, nvcc
+from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import (
-    GAP,
     Buffer,
-    Store,
     apply,
     argument,
     axes_of,
@@ -22,7 +21,7 @@ from tvmops.ir.graph import (
     load,
     reduce,
 )
-from tvmops.ir.program import Program
+from tvmops.ir.operations import MAX_SHIFTED
 from tvmops.runtime.processor import runnable_levels
 from tvmops.schedules.cpu import RULES
 from tvmops.schedules.cpu.math import FUNCTIONS
@@ -107,22 +106,24 @@ def program(dtype, values):
     shape = (argument("rows"), argument("columns"))
     axes = axes_of(shape)
     nodes = values(*(load(Buffer(name, dtype, shape), axes) for name in "xy"))
-    stores = tuple(Store(Buffer(f"out{i}", dtype, shape), axes, n) for i, n in enumerate(nodes))
-    return Program(("x", "y", *(store.buffer.name for store in stores), "rows", "columns"), stores)
+    stores = tuple(Stage(Buffer(f"out{i}", dtype, shape), axes, n) for i, n in enumerate(nodes))
+    return program_of(
+        ("x", "y", *(store.buffer.name for store in stores), "rows", "columns"), Function(stores)
+    )
 
 
 def evaluate(values, x, y, target, lanes=8, rule="wide_rows"):
     traced = program(x.dtype.name, values)
-    results = [np.empty_like(x) for _ in traced.stores]
+    results = [np.empty_like(x) for _ in traced.function.results]
     if target == "cuda":
         emulate(traced)(x, y, *results, 1, x.size)
     else:
 
-        def only(nest, machine, _):  # With nothing to save, the wide rule takes any length.
-            return RULES[rule](nest, machine, {"save": 0})
+        def unsaved(nest, machine, _):  # With nothing to save, the wide rule takes any length.
+            return RULES.by_kind["loops"][rule](nest, machine, {"save": 0})
 
         run(
-            compile_program(traced, Machine(lanes, 1), target, {rule: only}),
+            compile_program(traced, Machine(lanes, 1), target, only(**{rule: unsaved})),
             x,
             y,
             *results,
@@ -157,7 +158,7 @@ def test_every_expanded_function_has_a_limit():
 @np.errstate(all="ignore")
 def test_logaddexp_and_the_exponential_of_a_gap(dtype, target):
     def values(x, y):
-        return [apply("logaddexp", x, y), apply("exp", apply(GAP, -apply("abs", x)))]
+        return [apply("logaddexp", x, y), apply("exp", apply(MAX_SHIFTED, -apply("abs", x)))]
 
     x, y = whole_range(dtype)
     wide, eps = x.astype(np.longdouble), np.finfo(dtype).eps

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from schedule_tools import Scheduled, active_rules
+from schedule_tools import Scheduled, active_rules, only
 
 from tvmops import softmax_with_cross_entropy as loss
 from tvmops.check.compare import errors
@@ -60,7 +60,9 @@ def test_each_shape_reaches_its_rule(lanes):
             "@inner": int(np.prod(shape[axis:][1:])),
         }
         assert active_rules(traced, Machine(lanes, 4), **sizes) == {rule, "totals"}, shape
-    assert {*SHAPES, "totals"} == set(RULES) - {"elementwise", "columns"}  # The loss has neither.
+    assert set(SHAPES) == set(RULES.by_kind["loops"]) - {
+        "elementwise"
+    }  # The loss has no such nest.
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -85,7 +87,9 @@ def test_each_rule_matches_the_reference_also_in_place(level, dtype, extra, opti
 
 
 def test_the_fallback_alone_is_enough():
-    operator = Scheduled(loss, Machine(4, 1), rules={"fallback": RULES["fallback"]})
+    operator = Scheduled(
+        loss, Machine(4, 1), rules=only(fallback=RULES.by_kind["loops"]["fallback"])
+    )
     for _, shape, axis in EACH_SHAPE:
         shares = errors(operator, loss, inputs_for(shape, axis), {"axis": axis})
         assert max(shares.values()) <= 1, shape

@@ -18,7 +18,7 @@ from tvmops import InvalidArgumentError, UnavailableError
 from tvmops.cli import app, listening
 from tvmops.runtime.processor import runnable_levels
 from tvmops.tune import addresses, directory, fleet, link
-from tvmops.tune.stations import open_stations
+from tvmops.tune.runners import open_runner
 
 LEVEL = runnable_levels()[0]
 
@@ -41,13 +41,13 @@ def port_of(service):
 def test_a_killed_or_silent_server_only_slows_the_job(cluster, monkeypatch):
     monkeypatch.setattr(link, "SILENT_SECONDS", 3)
     (killed,) = cluster.serve("three")
-    with open_stations(cluster.address, "three", None) as stations:
-        assert stations.host.target == LEVEL
+    with open_runner(cluster.address, "three", None) as runner:
+        assert runner.host.target == LEVEL
         stopped, last = cluster.serve("three", 2)  # These join a job that has begun.
         wait_until(lambda: cluster.free("three") == 0)
 
         def both_have_measured():
-            trials(stations, ["right"] * 3, seconds=0.2)
+            trials(runner, ["right"] * 3, seconds=0.2)
             return children(killed.process.pid) and children(stopped.process.pid)
 
         wait_until(both_have_measured, 120)
@@ -55,7 +55,7 @@ def test_a_killed_or_silent_server_only_slows_the_job(cluster, monkeypatch):
         killed.process.kill()
         stopped.process.send_signal(signal.SIGSTOP)
         with pytest.warns(UserWarning) as warned:
-            found = trials(stations, names, seconds=0.2)
+            found = trials(runner, names, seconds=0.2)
         assert sorted(trial.status for _, trial in found) == ["crashed", *["ok"] * 4, "wrong"]
         assert all(trial.hardware["threads"] == 1 for _, trial in found)
         assert {str(warning.message) for warning in warned} == {
@@ -64,19 +64,19 @@ def test_a_killed_or_silent_server_only_slows_the_job(cluster, monkeypatch):
         }
         assert not any(map(is_running, workers))
 
-        assert trials(stations, ["hanging"], within=0.5) == []
+        assert trials(runner, ["hanging"], within=0.5) == []
 
         monkeypatch.setattr(fleet, "RETURN_SECONDS", 0.5)
         last.process.terminate()
         with pytest.warns(UserWarning), pytest.raises(UnavailableError, match="no working server"):
-            trials(stations, ["right"])
+            trials(runner, ["right"])
     assert (last.process.wait(5), last.process.stderr.read()) == (0, "")
 
 
 def test_a_killed_job_frees_its_busy_server(cluster, steady, monkeypatch):
     code = (
-        "from stand_ins import trials; from tvmops.tune.stations import open_stations\n"
-        f"with open_stations({cluster.address!r}, 'steady', 'cpu') as there:\n"
+        "from stand_ins import trials; from tvmops.tune.runners import open_runner\n"
+        f"with open_runner({cluster.address!r}, 'steady', 'cpu') as there:\n"
         "    trials(there, ['hanging'], 30)"
     )
     path = f"{PACKAGE.parent}{os.pathsep}{Path(__file__).parents[1]}"
@@ -85,7 +85,7 @@ def test_a_killed_job_frees_its_busy_server(cluster, steady, monkeypatch):
             wait_until(lambda: children(steady.process.pid))
             monkeypatch.setattr(fleet, "BUSY_SECONDS", 0)
             with pytest.raises(UnavailableError, match="'steady', but all are busy"):
-                open_stations(cluster.address, "steady", None)
+                open_runner(cluster.address, "steady", None)
         finally:
             p.kill()
     wait_until(lambda: cluster.free("steady") == 1, 5)
@@ -97,17 +97,17 @@ def test_other_targets_and_versions_are_left_out_and_stay_free(cluster):
     other = "import tvmops.tune.measurer as m; m.runnable_levels = lambda: ['riscv64']"
     cluster.serve("mixed", prelude=old)
     with pytest.raises(UnavailableError, match=r"no usable server.*runs tvmops 0\.0\.1"):
-        open_stations(cluster.address, "mixed", None)
+        open_runner(cluster.address, "mixed", None)
     cluster.serve("mixed")
     cluster.serve("mixed", prelude=other)
-    with open_stations(cluster.address, "mixed", None) as stations:
+    with open_runner(cluster.address, "mixed", None) as runner:
         with pytest.warns(UserWarning, match="so it is left out") as warned:
-            assert trials(stations, ["right"])[0][1].status == "ok"
+            assert trials(runner, ["right"])[0][1].status == "ok"
         assert "runs tvmops 0.0.1, but this is" in str(warned[0].message)
         assert f"is riscv64, but the job is for {LEVEL}" in str(warned[1].message)
         assert cluster.free("mixed") == 2
         with pytest.raises(UnavailableError, match="default kernel"):
-            list(stations.measure(work("crashing"), [stand_in("right")], 0.01, float("inf")))
+            list(runner.measure(work("crashing"), [stand_in("right")], 0.01, float("inf")))
 
 
 def test_info_lists_the_servers(cluster, steady):
@@ -121,9 +121,9 @@ def test_info_lists_the_servers(cluster, steady):
 
 def test_an_unknown_key_or_device_names_what_there_is(cluster, steady):
     with pytest.raises(UnavailableError, match=r"key 'h100'\. Its keys are: .*steady"):
-        open_stations(cluster.address, "h100", None)
+        open_runner(cluster.address, "h100", None)
     with pytest.raises(UnavailableError, match="serves cpu, but the job is for cuda"):
-        open_stations(cluster.address, "steady", "cuda")
+        open_runner(cluster.address, "steady", "cuda")
 
 
 def test_a_closed_silent_or_foreign_port_is_named(steady, monkeypatch):
@@ -133,13 +133,13 @@ def test_a_closed_silent_or_foreign_port_is_named(steady, monkeypatch):
         ours.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{ours.getsockname()[1]}"
         with pytest.raises(UnavailableError, match=f"tune: the tracker at {address} cannot be"):
-            open_stations(address, "key", None)
+            open_runner(address, "key", None)
         with pytest.raises(UnavailableError, match=f"serve: the tracker at {address} cannot be"):
             command("serve", "--tracker", address, "--key", "key")
         ours.listen()
         for wrong in (address, steady.address):
             with pytest.raises(UnavailableError, match=f"{wrong} accepts connections, but"):
-                open_stations(wrong, "key", None)
+                open_runner(wrong, "key", None)
 
 
 @pytest.mark.parametrize("text", ["", "9190", "host", ":9190", "a:0", "a:70000", "http://a:1"])
@@ -157,7 +157,7 @@ def test_bad_flags_and_a_busy_port(cluster, monkeypatch):
     with pytest.raises(InvalidArgumentError, match="--device is 'tpu'"):
         command("serve", "--tracker", cluster.address, "--key", "a", "--device", "tpu")
     with pytest.raises(InvalidArgumentError, match="--tracker is given without --key"):
-        open_stations(cluster.address, None, None)
+        open_runner(cluster.address, None, None)
 
 
 def test_only_loopback_listens_by_default(cluster, steady):
@@ -191,8 +191,8 @@ def test_servers_return_to_a_restarted_tracker_and_ctrl_c_ends_both(cluster):
     assert "is lost" in server.process.stdout.readline()
     cluster.start_tracker(port_of(tracker))
     wait_until(lambda: cluster.free("patient"))
-    with open_stations(cluster.address, "patient", None) as stations:
-        trials(stations, ["right"])
+    with open_runner(cluster.address, "patient", None) as runner:
+        trials(runner, ["right"])
         (worker,) = children(server.process.pid)
         server.process.send_signal(signal.SIGINT)
         assert (server.process.wait(5), server.process.stderr.read()) == (0, "")
@@ -200,5 +200,5 @@ def test_servers_return_to_a_restarted_tracker_and_ctrl_c_ends_both(cluster):
 
 
 def test_the_commands_and_a_job_import_neither_tvm_nor_tornado():
-    code = "import sys, tvmops.cli, tvmops.tune.stations, tvmops.tune.worker; print(*sys.modules)"
+    code = "import sys, tvmops.cli, tvmops.tune.runners, tvmops.tune.worker; print(*sys.modules)"
     assert not {"tvm", "tvm_ffi", "tornado"} & set(run_python(code).split())

@@ -42,6 +42,44 @@ def test_a_log_as_editors_and_kills_leave_it_loads_and_grows(tmp_path, text):
     assert read(path) == ([A, B, A], [])
 
 
+def test_a_record_may_be_cut_anywhere(tmp_path):
+    odd = record(problem='é {"format": }} \\ \n', times=(1.5e-05,), hardware={"a": -1})
+    line = odd.to_json().encode()
+    path = write(tmp_path, A)
+    path.write_bytes(b"".join(line[:end] + LINE_B + b"\n" for end in range(len(line))))
+    assert read(path) == ([B] * len(line), [])
+
+
+@pytest.mark.parametrize("before", [b"", BOM, LINE_B[:99]], ids=["alone", "mark", "after a cut"])
+def test_a_whole_line_gets_its_newline(tmp_path, before):
+    path = write(tmp_path, A)
+    path.write_bytes(before + LINE_A)
+    write(tmp_path, B)
+    assert path.read_bytes() == before + LINE_A + b"\n" + LINE_B + b"\n"
+
+
+@pytest.mark.parametrize("length", [logs.LONGEST_LINE - 9, logs.LONGEST_LINE, 3 << 20])
+def test_a_record_after_a_long_cut_line_is_kept(tmp_path, length):
+    path = write(tmp_path, A)
+    path.write_bytes(b'{"format": 1, "problem": "'.ljust(length, b"x"))
+    write(tmp_path, B)
+    assert read(path)[0] == [B]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [LINE_B[:-1] + b",}", LINE_B.replace(b"winner", b"best"), b"words", b'{"a":' * 100_000],
+    ids=["syntax", "field", "no object", "deep"],
+)
+def test_a_damaged_last_line_is_not_taken_for_a_cut_one(tmp_path, line):
+    path = write(tmp_path, A)
+    path.write_bytes(LINE_A + b"\n" + line)
+    found, (warning,) = read(path)
+    assert found == [A] and warning.startswith(f"{path}, line 2: ")
+    write(tmp_path, B)
+    assert read(path)[0] == [A, B]
+
+
 def altered(**fields):
     return json.dumps(json.loads(LINE_A) | fields).encode()
 
@@ -50,7 +88,8 @@ def altered(**fields):
     ("line", "reason"),
     [
         (LINE_A[:90], "not JSON"),
-        (b"\xff\xfe\x00", "not JSON"),
+        (b"\xff\xfe\x00", "not UTF-8"),
+        (LINE_A.replace(b"threads", b"thr\xe9ads"), "not UTF-8"),
         (b"[" * 100_000, "not JSON"),
         (b"x" * (3 << 20), "longer than 1 MiB"),
         (b"__import__('os').abort()", "not JSON"),
@@ -114,11 +153,22 @@ def test_a_date_in_another_zone_is_the_same_date():
     assert {records.parse(altered(date=date).decode()).date for date in dates} == {dates[0]}
 
 
-def test_utf_16_gets_one_warning(tmp_path):
-    path = write(tmp_path, A, B)
-    path.write_text(path.read_text(), "utf-16")
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "latin-1"])
+def test_another_encoding_gets_one_warning(tmp_path, encoding):
+    path = write(tmp_path, *[A] * 20)
+    path.write_text(path.read_text().replace("threads", "unités"), encoding)
     found, (warning,) = read(path)
-    assert not found and "UTF-16" in warning
+    assert not found and warning.startswith(f"{path}, line 1: ") and "not UTF-8" in warning
+    write(tmp_path, B)
+    assert read(path)[0] == [B]
+
+
+def test_a_bad_byte_hides_no_other_damage(tmp_path):
+    path = write(tmp_path, A)
+    path.write_bytes(b"\n".join([b"\xff" + LINE_A[1:], b"[]", LINE_B, b""]))
+    found, said = read(path)
+    assert found == [B]
+    assert {w.partition(": ")[0] for w in said} == {f"{path}, line 1", f"{path}, line 2"}
 
 
 def test_jobs_share_a_log(tmp_path):

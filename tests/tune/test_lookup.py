@@ -20,6 +20,7 @@ from tvmops.runtime.tuning import Extent
 
 WINNER = record()
 VARIANT = WINNER.subject.variant
+RELEASED, BEFORE_EDIT, AFTER_EDIT = "926809985afe6279", "te-0123456789abcdef", "te-fedcba9876543210"
 
 
 @pytest.fixture
@@ -31,6 +32,11 @@ def folder(tmp_path, monkeypatch):
 
 def best(*folders, extent=WINNER.subject.extent, variant=VARIANT):
     return lookup.best(loss.__name__, loss._identity, LEVEL, variant, extent, folders)
+
+
+def best_and_stale(folder, identity):
+    asked = loss.__name__, lambda _: identity, LEVEL, VARIANT
+    return lookup.best(*asked, WINNER.subject.extent, [folder]), lookup.stale(*asked, [folder])
 
 
 def used(operator, *arrays):
@@ -97,15 +103,43 @@ def test_a_call_a_bundle_and_show_use_it(folder, tmp_path, command):
 
 
 def test_a_built_in_uses_an_earlier_releases_record_until_a_later_job_overrules_it(folder):
-    write(folder, earlier := record(subject={"declaration": "926809985afe6279"}))
+    write(folder, earlier := record(subject={"declaration": RELEASED}))
     assert best(folder) == earlier
     write(folder, record(won=False, date="2026-02-02"))
     assert best(folder) is None
 
 
+@pytest.mark.parametrize(
+    ("declaration", "identity", "applies"),
+    [
+        (RELEASED, AFTER_EDIT, True),
+        (RELEASED, lookup.BUILT_IN, True),
+        (RELEASED, "", False),
+        (lookup.BUILT_IN, lookup.BUILT_IN, True),
+        (lookup.BUILT_IN, "", False),
+        (BEFORE_EDIT, BEFORE_EDIT, True),
+        (BEFORE_EDIT, AFTER_EDIT, False),
+        (BEFORE_EDIT, lookup.BUILT_IN, False),
+        (BEFORE_EDIT, "", False),
+    ],
+)
+def test_a_record_applies_or_is_stale(folder, declaration, identity, applies):
+    write(folder, made := record(subject={"declaration": declaration}))
+    assert best_and_stale(folder, identity) == ((made, []) if applies else (None, [made]))
+
+
+@pytest.mark.parametrize("won", [True, False])
+def test_a_newer_result_replaces_the_first_releases_while_it_matches(folder, won):
+    old = record(subject={"declaration": RELEASED}, speedup=3.0)
+    new = record(subject={"declaration": BEFORE_EDIT}, won=won, date="2026-02-02")
+    write(folder, new, old)
+    assert best_and_stale(folder, BEFORE_EDIT) == (new if won else None, [])
+    assert best_and_stale(folder, AFTER_EDIT) == (old, [new] if won else [])
+
+
 def test_show_names_a_stale_record(folder, command):
     name = EXAMPLES["rms_norm"]
-    write(folder, old := record(declared(name), subject={"declaration": "older"}))
+    write(folder, old := record(declared(name), subject={"declaration": BEFORE_EDIT}))
     shown = command("show", name, "--shape", "50x77", "--wrt", "x")[1]
     assert f"Record {old.name} is stale" in shown
 

@@ -22,8 +22,8 @@ from tvmops.runtime.cuda.gpu import EMULATED
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.variant import plain_variant
 from tvmops.tune import measurer
-from tvmops.tune.contest import Contest, Wrong
-from tvmops.tune.stations import open_stations
+from tvmops.tune.comparison import Comparison, Wrong
+from tvmops.tune.runners import open_runner
 from tvmops.tune.trials import Compiled, Work
 
 TESTS = Path(__file__).parents[1]
@@ -44,8 +44,8 @@ def real_work(operator, level, folder, dtype="float32", **options):
 @pytest.fixture
 def here():
     before = set(children(os.getpid()))
-    with open_stations(None, None, None) as stations:
-        yield stations
+    with open_runner(None, None, None) as runner:
+        yield runner
     assert set(children(os.getpid())) <= before
 
 
@@ -72,10 +72,10 @@ def test_each_failure_costs_only_its_candidate(here, monkeypatch):
     ],
 )
 def test_wrong_candidates_are_found_after_a_right_one(name, problem):
-    contest = Contest(work(), None)
-    contest.check(stand_in("right"))
+    comparison = Comparison(work(), None)
+    comparison.check(stand_in("right"))
     with pytest.raises(Wrong, match=problem):
-        contest.check(stand_in(name))
+        comparison.check(stand_in(name))
 
 
 def test_the_deadline_is_kept_and_blames_nobody(here):
@@ -94,8 +94,8 @@ def test_a_default_that_crashes_is_an_error(here):
 def test_a_hanging_worker_ends_with_its_job(number):
     code = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from stand_ins import trials; from tvmops.tune.stations import open_stations\n"
-        "with open_stations(None, None, 'cpu') as here:\n"
+        "from stand_ins import trials; from tvmops.tune.runners import open_runner\n"
+        "with open_runner(None, None, 'cpu') as here:\n"
         "    trials(here, ['right']); print(flush=True); trials(here, ['hanging'], 30)"
     )
     environment = os.environ | {"PYTHONPATH": f"{PACKAGE.parent}{os.pathsep}{TESTS}"}
@@ -110,8 +110,8 @@ def test_a_hanging_worker_ends_with_its_job(number):
 
 def test_a_real_gradient_with_an_upstream_takes_the_time_asked(tmp_path):
     real = real_work(tvmops.softmax, runnable_levels()[0], tmp_path, "bfloat16")
-    contest, start = Contest(real, None), time.monotonic()
-    assert contest.trial(real.default, 0.2).status == "ok"
+    comparison, start = Comparison(real, None), time.monotonic()
+    assert comparison.trial(real.default, 0.2).status == "ok"
     assert time.monotonic() - start > 0.1
 
 
@@ -130,12 +130,12 @@ def test_the_emulator_checks_cuda_candidates_but_gives_no_times(cuda_work):
                 super().launch(*arguments)
 
     gpu = Idle()
-    contest = Contest(cuda_work, gpu)
-    contest.check(cuda_work.default)
+    comparison = Comparison(cuda_work, gpu)
+    comparison.check(cuda_work.default)
     with pytest.raises(AssertionError, match="mean nothing"):
-        contest.trial(cuda_work.default, 0.01)
+        comparison.trial(cuda_work.default, 0.01)
     gpu.working = False
-    assert contest.trial(cuda_work.default, 0.01).status == "wrong"
+    assert comparison.trial(cuda_work.default, 0.01).status == "wrong"
 
 
 def test_a_gpu_is_timed_by_its_events(cuda_work, tmp_path, monkeypatch):
@@ -144,6 +144,6 @@ def test_a_gpu_is_timed_by_its_events(cuda_work, tmp_path, monkeypatch):
     subprocess.run(command, check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.setattr(measurer, "find_gpu", lambda _: Emulator())
-    with open_stations(None, None, "cuda") as stations:
-        ((_, trial),) = stations.measure(cuda_work, [cuda_work.default], 0.02, float("inf"))
+    with open_runner(None, None, "cuda") as runner:
+        ((_, trial),) = runner.measure(cuda_work, [cuda_work.default], 0.02, float("inf"))
     assert set(trial.times + trial.default_times) == {0.25e-3}  # What the mock always reports.

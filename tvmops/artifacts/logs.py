@@ -1,8 +1,8 @@
 """Tuning logs on disk: where they are, and reading and adding to them."""
 
-import codecs
 import fcntl
 import functools
+import json
 import os
 import re
 import warnings
@@ -15,7 +15,10 @@ from tvmops.errors import InvalidArgumentError
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
 LONGEST_LINE = 1 << 20
 MOST_WARNINGS = 10  # For one log. A file that is no log at all would fill the screen.
-_START = re.compile(rb'(?=\{"format":)')
+# Where logs were joined, a byte-order mark or a record may follow a last line, cut or whole.
+_BOUNDARY = re.compile(r'\ufeff|(?=\{"format":)')
+_NOT_TEXT = re.compile(r"[\0\udc80-\udcff]")  # NUL, or what a byte that is not UTF-8 decodes to.
+_PART_OF_A_TOKEN = re.compile(r"[\w.+\\-]*")
 
 
 def own_folder() -> Path:
@@ -57,16 +60,20 @@ def read(path: Path) -> Sequence[Record]:
 
 @functools.lru_cache(256)
 def _read(path: Path, *version: int) -> Sequence[Record]:
-    records, skipped = [], 0
+    records, skipped, first_not_text = [], 0, 0
     for number, line in enumerate(_lines(path), 1):
-        if number == 1 and line and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            _warn(f"{path}: the tuning log is UTF-16, so it is not used. Save it as UTF-8.")
-            break
         for found in _parsed(line):
             if isinstance(found, Record):
                 records.append(found)
+            elif found is None:
+                first_not_text = first_not_text or number
             elif (skipped := skipped + 1) <= MOST_WARNINGS:
                 _warn(f"{path}, line {number}: this record is skipped, because {found}.")
+    if first_not_text:
+        _warn(
+            f"{path}, line {first_not_text}: this record is skipped, with any others like it, "
+            "because it is not UTF-8 text. Save the log as UTF-8."
+        )
     if skipped > MOST_WARNINGS:
         _warn(f"{path}: in all, {skipped} records are skipped.")
     return records
@@ -82,23 +89,35 @@ def _lines(path: Path) -> Iterator[bytes | None]:
             yield line if rest is line else None
 
 
-def _parsed(line: bytes | None) -> Iterator[Record | str]:
-    """Yield each record on a line, or what is wrong with it."""
+def _parsed(line: bytes | None) -> Iterator[Record | str | None]:
+    """Yield each record on a line, or what is wrong with it, or None if it is not text."""
     if line is None:
         yield f"it is longer than {LONGEST_LINE >> 20} MiB"
         return
-    # Where logs were joined, a mark or the next record may follow a last line, cut or whole.
-    for part in filter(bytes.strip, _START.split(line.replace(codecs.BOM_UTF8, b""))):
+    for part in _parts(line):
         try:
-            yield parse(part.decode(errors="replace"))
+            yield None if _NOT_TEXT.search(part) else parse(part)
         except ValueError as error:
-            if part.endswith(b"\n") or _is_whole(part):
+            if not _is_cut(part):
                 yield str(error)
 
 
-def _is_whole(line: bytes) -> bool:
-    """Tell a record that only lacks its newline from one that was cut."""
-    return line.count(b"{") == line.count(b"}")
+def _parts(line: bytes) -> list[str]:
+    text = line.decode("utf-8-sig", "surrogateescape")
+    return [part for part in _BOUNDARY.split(text) if part.strip()]
+
+
+def _is_cut(part: str) -> bool:
+    """Tell whether this is an unended JSON object whose only fault is that it stops early."""
+    if part.startswith("{") and not part.endswith("\n"):
+        try:
+            json.loads(part)
+        except json.JSONDecodeError as error:
+            in_string = error.msg.startswith("Unterminated string")
+            return in_string or bool(_PART_OF_A_TOKEN.fullmatch(part, error.pos))
+        except (ValueError, RecursionError):  # Too many digits, or too deep.
+            pass
+    return False
 
 
 @functools.cache
@@ -116,7 +135,9 @@ def append(path: Path, records: Sequence[Record]) -> None:
             file.seek(max(file.seek(0, os.SEEK_END) - LONGEST_LINE, 0))
             last = file.read().rpartition(b"\n")[2]
             # A cut line stays unended, which is how a reader knows that it is not damage.
-            file.write(b"\n" + data if data and last and _is_whole(last) else data)
+            cut = any(map(_is_cut, _parts(last)[-1:]))
+            shares_line = cut and len(last) + len(data) <= LONGEST_LINE
+            file.write(b"\n" + data if data and last and not shares_line else data)
     except OSError as error:
         raise InvalidArgumentError(
             f"{path}: the tuning log cannot be written ({error.strerror}). Give another --log-dir."

@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from tvmops.runtime.backend import Shape
+from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.coherence import check_types, require
 from tvmops.runtime.cuda.gpu import PORTABLE
 from tvmops.runtime.fields import field, read
-from tvmops.runtime.place import Shape
 from tvmops.runtime.tuning import Extent, Settings, Tuning
 from tvmops.runtime.variant import Variant
 from tvmops.schedules import knobs
@@ -152,7 +153,9 @@ def parse(line: str) -> Record:
 
 
 def _subject(data: Any, work: Any) -> Subject:
-    variant = replace(field(work, "variant", Variant), tuning=None, outline=None)
+    variant = replace(
+        field(work, "variant", Variant), tuning=None, parameters=(), spec=CallSpec(())
+    )
     check_types(variant)
     names = [field(data, key, str) for key in ("operator", "declaration", "target")]
     require(all(names), "its operator, declaration or target is empty")

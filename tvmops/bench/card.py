@@ -1,8 +1,8 @@
 """Finds the GPU to time, before any contender starts."""
 
 from tvmops.errors import UnavailableError
+from tvmops.runtime.cuda.backends import find_gpu
 from tvmops.runtime.cuda.gpu import Gpu
-from tvmops.runtime.cuda.places import find_gpu
 
 
 def find_card(operator: str) -> tuple[Gpu, int]:

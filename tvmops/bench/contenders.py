@@ -8,7 +8,7 @@ from tvmops.bench.task import Task, parts_of
 
 @dataclass(frozen=True)
 class Contender:
-    """`prepare` names a function in this package, from a `Task` to a `Call`.
+    """`prepare` names a function in this package, from a `Task` to a `TimedCall`.
 
     It is a name so that only the contender's own process imports its library, `needs`.
     It takes part only for an operator that has the part named by `form`.

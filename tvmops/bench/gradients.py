@@ -6,6 +6,7 @@ from tvmops.errors import InvalidArgumentError, NoGradientError
 from tvmops.frontend.declaration import UserOperator
 from tvmops.frontend.workload import Workload
 from tvmops.runtime.bundle import BundledOperator
+from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.signature import Signature
@@ -18,7 +19,7 @@ def wanted_gradients(operator: Operator[...], work: Workload) -> tuple[str, ...]
     Training needs that of every float input, since earlier layers may have made any of them. Soft
     labels are data.
     """
-    if not work.gradient:
+    if not work.gradient or work.out:
         return ()
     signature = operator._signature
     floats = [s.name for s in signature.inputs if s.kind == "float" and s.differentiable]
@@ -51,12 +52,16 @@ def _has_gradient(operator: Operator[...], name: str, work: Workload) -> bool:
     """Tell whether there is one worth timing. A result of integers or conditions has none."""
     if isinstance(operator, BundledOperator):
         variants = operator._variants.values()
-        return any(name in v.gradients and not (v.outline and v.outline.dtype) for v in variants)
+        return any(name in v.gradients and _has_floats(v.spec) for v in variants)
     if isinstance(operator, UserOperator):
         variant = plain_variant(operator._signature, work.dtype, work.extra, work.options)
         try:
-            outline = operator._program(replace(variant, gradients=(name,))).outline
+            spec = operator._program(replace(variant, gradients=(name,))).spec
         except NoGradientError:
             return False
-        return not (outline and outline.dtype)
+        return _has_floats(spec)
     return True
+
+
+def _has_floats(spec: CallSpec) -> bool:
+    return any(result.dtype in FLOATS for result in spec.results)

@@ -58,7 +58,7 @@ def _prepare(workers: Sequence[Worker], task: Task) -> tuple[dict[str, float], d
             absent[worker.contender.name] = answer
         elif worker.contender.name != COPY.name:
             differences[worker.contender.name] = difference(
-                answer, ours, bool(task.workload.spread)
+                answer, ours, bool(task.workload.spread), task.workload.dtype
             )
     return differences, absent
 

@@ -8,14 +8,14 @@ import ctypes
 import re
 from pathlib import Path
 
-from tvmops.bench.task import Call
+from tvmops.bench.task import TimedCall
 
 # Linux counts resident pages to within some hundred kilobytes, which would swamp a smaller input.
 SMALLEST_INPUT = 2**24
 _RESET_PEAK = "5"
 
 
-def extra_share(call: Call) -> float | None:
+def extra_share(call: TimedCall) -> float | None:
     """Return it as a share of the input's size, if it can be measured. The call must be warm."""
     if call.input_bytes < SMALLEST_INPUT:
         return None
@@ -26,7 +26,7 @@ def extra_share(call: Call) -> float | None:
     except (OSError, AttributeError):
         return None
     results = call.run()
-    extra = _peak_bytes() - before - sum(result.nbytes for result in results)
+    extra = _peak_bytes() - before - sum(result.nbytes for result in results) + call.reused_bytes
     return max(extra, 0) / call.input_bytes
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tvmops.bench import events
-from tvmops.bench.task import UPSTREAM_SEED, Arrays, Call, Run, Task
+from tvmops.bench.task import UPSTREAM_SEED, Arrays, Run, Task, TimedCall
 from tvmops.bench.torch_peer import compile_afresh, to_numpy, to_tensor, with_autograd
 from tvmops.check.samples import inputs_by_row
 from tvmops.runtime.operator import Operator
@@ -22,32 +22,32 @@ DISTINCT_ROWS = 61
 SAMPLED_ROWS = 16
 
 
-def ours(task: Task) -> Call:
+def ours(task: Task) -> TimedCall:
     return _public_call(task, task.ours())
 
 
-def built_in(task: Task) -> Call:
+def built_in(task: Task) -> TimedCall:
     return _public_call(task, task.built_in())
 
 
-def copy(task: Task) -> Call:
+def copy(task: Task) -> TimedCall:
     source = inputs(task)[task.leader]
     return _call(lambda: (source.clone(),), source)
 
 
-def eager(task: Task) -> Call:
+def eager(task: Task) -> TimedCall:
     return _peer(task, task.form("torch", torch))
 
 
-def compiled(task: Task) -> Call:
+def compiled(task: Task) -> TimedCall:
     return _peer(task, compile_afresh(task.form("torch", torch)))
 
 
-def quack(task: Task) -> Call:
+def quack(task: Task) -> TimedCall:
     return _peer(task, task.form("quack", importlib.import_module("quack")))
 
 
-def liger(task: Task) -> Call:
+def liger(task: Task) -> TimedCall:
     """Liger writes the gradient over its input, which is put back between the timed calls."""
     function = task.form("liger", importlib.import_module("liger_kernel.transformers.functional"))
     tensors = inputs(task)
@@ -95,17 +95,17 @@ def sample(result: Any) -> np.ndarray:
     return to_numpy(result.cpu())
 
 
-def _public_call(task: Task, operator: Operator[...]) -> Call:
+def _public_call(task: Task, operator: Operator[...]) -> TimedCall:
     tensors = inputs(task)
     run = task.public_call(operator, tensors, functools.partial(upstream, task))
     return _call(run, tensors[task.leader])
 
 
-def _peer(task: Task, function: Callable[[Arrays], Any]) -> Call:
+def _peer(task: Task, function: Callable[[Arrays], Any]) -> TimedCall:
     tensors = inputs(task)
     run = with_autograd(task, function, tensors, functools.partial(upstream, task))
     return _call(run, tensors[task.leader])
 
 
-def _call(run: Run, first: Any, restore: Callable[[], object] = lambda: None) -> Call:
-    return Call(run, sample, functools.partial(events.median_seconds, run, restore, first))
+def _call(run: Run, first: Any, restore: Callable[[], object] = lambda: None) -> TimedCall:
+    return TimedCall(run, sample, functools.partial(events.median_seconds, run, restore, first))

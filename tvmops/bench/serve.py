@@ -11,7 +11,7 @@ import numpy as np
 
 from tvmops.bench.contenders import COPY, OURS, Contender
 from tvmops.bench.memory import extra_share
-from tvmops.bench.task import Call, Task
+from tvmops.bench.task import Task, TimedCall
 from tvmops.child import answer_requests
 from tvmops.errors import Error, UnsupportedError
 
@@ -28,7 +28,7 @@ class Absent:
 
 def serve() -> None:
     """Answer a contender's task with results, seconds with a time, and `MEMORY` with a share."""
-    call: Call | None = None
+    call: TimedCall | None = None
 
     def answer(request: tuple[Contender, Task] | float | str) -> object:
         nonlocal call
@@ -46,7 +46,7 @@ def serve() -> None:
 
 def _prepare(
     contender: Contender, task: Task
-) -> tuple[Call | None, list[np.ndarray] | Absent | Error]:
+) -> tuple[TimedCall | None, list[np.ndarray] | Absent | Error]:
     if contender.needs and not importlib.util.find_spec(contender.needs):
         return None, Absent("not installed")
     try:
@@ -68,7 +68,7 @@ def failure(error: Exception) -> Absent:
     return Absent(f"failed: {type(error).__name__}: {summary}", failed=True)
 
 
-def median_seconds(call: Call, duration: float) -> float:
+def median_seconds(call: TimedCall, duration: float) -> float:
     """Make a warm call, then timed ones for `duration`. Each includes freeing its results."""
     run, clock = call.run, time.perf_counter
     times: list[float] = []

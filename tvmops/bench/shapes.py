@@ -3,7 +3,7 @@
 import re
 
 from tvmops.errors import InvalidArgumentError
-from tvmops.runtime.place import Shape
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.shapes import match_axes
 from tvmops.runtime.signature import Signature
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.bench.task import Call, Task, parts_of
+from tvmops.bench.task import Task, TimedCall, parts_of
 from tvmops.codegen.toolchain import import_tvm
 from tvmops.errors import UnsupportedError
 from tvmops.runtime.dtypes import INDEX, compute_type
@@ -34,7 +34,7 @@ class Unscheduled:
     shapes: list[tuple[int, ...]]
 
 
-def prepare(task: Task) -> Call:
+def prepare(task: Task) -> TimedCall:
     plain, real = unscheduled(task), compute_type(task.workload.dtype)
     import tvm
 
@@ -46,7 +46,7 @@ def prepare(task: Task) -> Call:
         kernel(*arguments, *results)
         return tuple(results)
 
-    return Call(run, lambda tensor: tensor.numpy())
+    return TimedCall(run, lambda tensor: tensor.numpy())
 
 
 def target() -> dict[str, Any]:
@@ -77,10 +77,12 @@ def unscheduled(task: Task) -> Unscheduled:
         task.wrt,
     )
     traced = trace(signature, parts_of(task.operator), variant)
-    row = tvm.te.reduce_axis((0, traced.result.shape[0]))
-    total = tvm.te.compute((), lambda: tvm.te.sum(traced.result[row], row))
-    tensors = {RESULT: traced.result, TOTAL: total}
-    tensors |= {gradient_slot(name): tensor for name, tensor in traced.gradients.items()}
+    (result,), written = traced.results, traced.recording.hand_written
+    row = tvm.te.reduce_axis((0, result.shape[0]))
+    tensors = {RESULT: result, TOTAL: tvm.te.compute((), lambda: tvm.te.sum(result[row], row))}
+    for call in written:
+        tensors |= zip(map(gradient_slot, variant.gradients), call.gradients, strict=True)
+        traced.inputs[UPSTREAM] = call.upstreams[0]
 
     rows = math.prod(work.shape[:-1])
     reduced = options["reduction"] != "none"

@@ -12,6 +12,7 @@ from tvmops.bench.gradients import wanted_gradients
 from tvmops.check.samples import make_inputs
 from tvmops.frontend.workload import Workload
 from tvmops.runtime.bundle import load
+from tvmops.runtime.differentiable import as_tuple
 from tvmops.runtime.dtypes import compute_type, item_size, numpy_type
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import check_options
@@ -26,6 +27,11 @@ UpstreamFor = Callable[[Any], Any]  # From a result to its upstream, in the same
 def parts_of(operator: Operator[...]) -> dict[str, Any]:
     """Return what is attached to a declaration. An operator known only by its bundle has none."""
     return getattr(operator, "_parts", {})
+
+
+def has_floats(array: Any) -> bool:
+    """Tell this of any library's array."""
+    return "float" in str(array.dtype)
 
 
 @dataclass(frozen=True)
@@ -97,17 +103,22 @@ class Task:
         self, operator: Operator[...], inputs: Arrays, upstream_for: UpstreamFor
     ) -> Run:
         """Return the call of a tvmops operator as a user writes it, with no needless argument."""
-        arguments = {**inputs, **self.workload.options}
+        arguments, outs = {**inputs, **self.workload.options}, self.workload.outs
+        if outs:
+            arrays = tuple(name and inputs[name] for name in outs)
+            arguments["out"] = arrays[0] if isinstance(self.workload.out, str) else arrays
         if not self.wrt:
-            return lambda: (operator(**arguments),)
-        if (value := operator(**arguments)).ndim:
+            return lambda: as_tuple(operator(**arguments))
+        if isinstance(value := operator(**arguments), tuple):
+            arguments["upstream"] = tuple(upstream_for(v) if has_floats(v) else None for v in value)
+        elif value.ndim:
             arguments["upstream"] = upstream_for(value)
-        if self.wrt == operator._names[:1]:
+        if self.wrt == operator._names[:1] and not isinstance(value, tuple):
             return lambda: operator.value_and_grad(**arguments)
 
         def run() -> tuple[Any, ...]:
             value, gradients = operator.value_and_grad(**arguments, wrt=self.wrt)
-            return value, *gradients
+            return *as_tuple(value), *gradients
 
         return run
 
@@ -120,14 +131,16 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Call:
-    """`run` is what is timed. It returns the value, and then each gradient that is wanted.
+class TimedCall:
+    """`run` is what is timed. It returns each result, and then each gradient that is wanted.
 
     `timer` takes a turn of some seconds and returns a call's time, where the host's clock cannot.
     `input_bytes` is the first float input's size, if the call's memory is to be measured.
+    `reused_bytes` is the size of the inputs that take results.
     """
 
     run: Run
     to_numpy: Callable[[Any], np.ndarray] = np.asarray
     timer: Callable[[float], float] | None = None
     input_bytes: int = 0
+    reused_bytes: int = 0

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tvmops.bench.task import Call, Task
+from tvmops.bench.task import Task, TimedCall
 
 BYTES_PER_THREAD = 2**20  # Less is copied sooner than a thread wakes.
 
 
-def prepare(task: Task) -> Call:
+def prepare(task: Task) -> TimedCall:
     source = task.inputs()[task.leader].reshape(-1).view(np.uint8)
     threads = max(min(task.threads, source.size // BYTES_PER_THREAD), 1)
     step = -(-source.size // threads)
@@ -24,4 +24,4 @@ def prepare(task: Task) -> Call:
             future.result()
         return (target,)
 
-    return Call(run)
+    return TimedCall(run)

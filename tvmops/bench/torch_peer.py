@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from tvmops.bench.task import Arrays, Call, Run, Task, UpstreamFor
+from tvmops.bench.task import Arrays, Run, Task, TimedCall, UpstreamFor
 from tvmops.errors import UnsupportedError
 
 
-def eager(task: Task) -> Call:
+def eager(task: Task) -> TimedCall:
     return _prepare(task, lambda function: function)
 
 
-def compiled(task: Task) -> Call:
+def compiled(task: Task) -> TimedCall:
     return _prepare(task, compile_afresh)
 
 
@@ -28,28 +28,42 @@ def compile_afresh(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return torch.compile(function, dynamic=False)
 
 
-def _prepare(task: Task, transform: Callable[[Any], Any]) -> Call:
+def _prepare(task: Task, transform: Callable[[Any], Any]) -> TimedCall:
     torch.set_num_threads(task.threads)
     tensors = {name: to_tensor(array) for name, array in task.inputs().items()}
     function = transform(task.form("torch", torch))
     run = with_autograd(task, function, tensors, lambda v: to_tensor(task.upstream(v)).to(v.dtype))
-    return Call(run, to_numpy)
+    return TimedCall(run, to_numpy)
 
 
 def with_autograd(
     task: Task, function: Callable[[Any], Any], tensors: Arrays, upstream_for: UpstreamFor
 ) -> Run:
     """Return a call of the function on the tensors, with its backward pass if that is wanted."""
+    if outs := task.workload.outs:
+
+        def update() -> tuple[Any, ...]:
+            returned = function(tensors)
+            return tuple(tensors[name] if name else returned[i] for i, name in enumerate(outs))
+
+        return update
     if not task.wrt:
-        return lambda: (function(tensors),)
+        return lambda: _results(function(tensors))
     varied = [tensors[name].requires_grad_() for name in task.wrt]
-    upstream = upstream_for(function(tensors))
+    first = _results(function(tensors))
+    places = [place for place, value in enumerate(first) if value.requires_grad]
+    upstreams = [upstream_for(first[place]) for place in places]
 
     def run() -> tuple[Any, ...]:
-        value = function(tensors)
-        return value, *torch.autograd.grad(value, varied, upstream, materialize_grads=True)
+        values = _results(function(tensors))
+        outputs = [values[place] for place in places]
+        return *values, *torch.autograd.grad(outputs, varied, upstreams, materialize_grads=True)
 
     return run
+
+
+def _results(returned: Any) -> tuple[Any, ...]:
+    return tuple(returned) if isinstance(returned, tuple | list) else (returned,)
 
 
 def to_tensor(array: np.ndarray) -> Any:

@@ -111,6 +111,11 @@ def _check_options(declared: Operator[...], work: Workload) -> None:
                 f"--set {option.name}=VALUE."
             )
     check_options(declared._signature, work.options)
+    for name in (name for name in work.outs if name and name not in declared._names):
+        raise InvalidArgumentError(
+            f"{declared.__name__}: a workload's out names {name}, but must name inputs: "
+            f"{', '.join(declared._names)}."
+        )
 
 
 def _has_kernel(
@@ -150,6 +155,7 @@ def describe(work: Workload) -> str:
     words += [f"{name}:{dtype}" if dtype else name for name, dtype in work.extra.items()]
     words += [f"{name}={value}" for name, value in work.options.items()]
     words += [f"wrt={','.join(work.wrt)}"] if work.wrt else []
+    words += [f"out={','.join(name or '-' for name in work.outs)}"] if work.out else []
     words += [f"std={work.spread:g}"] if work.spread else []
     return " ".join(words if work.gradient else [*words, "forward"])
 

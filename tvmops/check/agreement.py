@@ -1,16 +1,26 @@
 """Compares a candidate's results with the default kernel's. Only the order of sums may differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from tvmops.runtime.dtypes import compute_type
+from tvmops.check.case import named
+from tvmops.runtime.dtypes import STORED_INTEGERS, compute_type
+from tvmops.runtime.variant import Variant
 
 # The error allowed, as shares of an element and of the mean magnitude.
 _SHARES = {"float32": (1e-4, 1e-5), "float64": (1e-11, 1e-12)}
 # One rounding: as a share of an element, and the step between subnormal numbers.
 _ROUNDING = {"float16": (2.0**-10, 2.0**-24), "bfloat16": (2.0**-7, 2.0**-133)}
+_ROUNDING |= dict.fromkeys(STORED_INTEGERS, (0.0, 1.0))
 _CHUNK = 1 << 16  # Elements whose temporaries stay in the cache.
+
+
+def named_results(variant: Variant, value: Any, gradients: Sequence[Any]) -> dict[str, Any]:
+    """Return a call's arrays by what a message calls them."""
+    names = (f"the gradient of {name}" for name in variant.gradients)
+    return named("the result", value) | dict(zip(names, gradients, strict=True))
 
 
 class Expected:

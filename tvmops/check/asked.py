@@ -6,7 +6,7 @@ from typing import Any
 from tvmops.check.gradients.settings import is_integer
 from tvmops.check.sizes import Layout
 from tvmops.errors import InvalidArgumentError
-from tvmops.runtime.place import Shape
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.shapes import match_axes
 from tvmops.runtime.signature import Signature
 

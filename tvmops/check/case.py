@@ -9,8 +9,15 @@ import numpy as np
 from tvmops.check.limits import Exact
 
 
+def named(word: str, value: Any) -> dict[str, Any]:
+    """Return a result by the name that a message gives it, or each of a tuple with its place."""
+    if isinstance(value, tuple):
+        return {f"{word}[{number}]": each for number, each in enumerate(value)}
+    return {word: value}
+
+
 @dataclass(frozen=True)
-class Group:
+class CaseGroup:
     """The type of the input that sets it, and the other inputs given, as `--with` names them."""
 
     dtype: str
@@ -24,20 +31,25 @@ class Group:
 class Case:
     """A call and its exact results. If `differenced`, it also suits finite differences.
 
-    If the declaration `rounds` a value to fewer bits, those are taken without that.
+    If the declaration `rounds` a value to fewer bits, those are taken without that. For a tuple
+    of results, `value` and `upstream` are tuples.
     """
 
     inputs: Mapping[str, np.ndarray]
     options: Mapping[str, Any]
     upstream: Any
-    value: Exact
+    value: Exact | tuple[Exact, ...]
     gradients: Mapping[str, Exact]
     differenced: bool = False
     rounds: bool = False
 
     @property
+    def values(self) -> dict[str, Exact]:
+        return named("value", self.value)
+
+    @property
     def results(self) -> list[Exact]:
-        return [self.value, *self.gradients.values()]
+        return [*self.values.values(), *self.gradients.values()]
 
     def __str__(self) -> str:
         shapes = [f"{name} of shape {array.shape}" for name, array in self.inputs.items()]

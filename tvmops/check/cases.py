@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from tvmops.check import choices
-from tvmops.check.case import Case, Group
-from tvmops.check.oracles import RefusedError, Unscheduled, oracle_for
+from tvmops.check.case import Case, CaseGroup
+from tvmops.check.oracles import RefusedError, Unscheduled, Upstream, oracle_for
 from tvmops.check.samples import make_inputs
 from tvmops.check.sizes import Layout, Sizes, layout_of, layouts
 from tvmops.check.valid_sizes import Search
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import Declared
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.broadcasting import broadcast
 from tvmops.runtime.dtypes import numpy_type
 from tvmops.runtime.options import check_options
-from tvmops.runtime.place import Shape
 from tvmops.runtime.variant import Variant, plain_variant
 
 MOST_POINTS = 1 << 19  # Of any one expression, so that a quadratic operator gets shorter rows.
@@ -75,7 +75,7 @@ class Cases:
             return []
         return [f"For want of a default, it is checked with {', '.join(made_up)}. See --set."]
 
-    def of(self, group: Group) -> Iterator[Case]:
+    def of(self, group: CaseGroup) -> Iterator[Case]:
         rng, kernels = np.random.default_rng(self._seed), set()
         for options in self._option_sets(group):
             variant = self._variant(group, options)
@@ -89,10 +89,10 @@ class Cases:
                 seen.append(layout)
             kernels.add(variant)
 
-    def _variant(self, group: Group, options: Mapping[str, Any]) -> Variant:
+    def _variant(self, group: CaseGroup, options: Mapping[str, Any]) -> Variant:
         return plain_variant(self._signature, group.dtype, group.extra, options)
 
-    def _option_sets(self, group: Group) -> list[dict[str, Any]]:
+    def _option_sets(self, group: CaseGroup) -> list[dict[str, Any]]:
         """Return the sets of options that the operator's body does not refuse."""
         found = []
         for options in choices.option_sets(self._declared, group, self._settings, self._held):
@@ -105,7 +105,7 @@ class Cases:
                 self._refusals.append(error)
         return found
 
-    def _layouts_for(self, group: Group, options: Any) -> list[Layout]:
+    def _layouts_for(self, group: CaseGroup, options: Any) -> list[Layout]:
         signature, oracle = self._signature, self._oracle
         if not isinstance(oracle, Unscheduled):
             return list(self._shapes or layouts(signature, lambda sizes: sizes))
@@ -126,7 +126,7 @@ class Cases:
         return self._layouts[key]
 
     def _case(
-        self, rng: np.random.Generator, group: Group, options: Any, layout: Layout, number: int
+        self, rng: np.random.Generator, group: CaseGroup, options: Any, layout: Layout, number: int
     ) -> Case | None:
         """Return None if the operator, or its bundle, does not take this shape."""
         signature = self._signature
@@ -138,7 +138,9 @@ class Cases:
         narrow = group.dtype != "float64" and not signature.is_loss and number % 2 == 0
         kind = numpy_type(group.dtype if narrow else "float32")
 
-        def upstream(shape: Shape) -> Any:
+        def upstream(shape: Shape, place: int, count: int) -> Any:
+            if count > 1 and number % 3 == 2 and place == number // 3 % count:
+                return None  # Each of several results is unused in some calls.
             return np.asarray(rng.uniform(-2, 2, shape)).astype(kind)
 
         try:
@@ -158,7 +160,9 @@ class Cases:
         finite = all(np.isfinite(result.value).all() for result in case.results)
         return replace(case, differenced=case.differenced and small and finite)
 
-    def _inputs(self, rng: np.random.Generator, group: Group, options: Any, layout: Layout) -> Any:
+    def _inputs(
+        self, rng: np.random.Generator, group: CaseGroup, options: Any, layout: Layout
+    ) -> Any:
         inputs = make_inputs(
             self._declared, rng, layout.shape, group.dtype, group.extra, options, layout.others
         )
@@ -168,19 +172,19 @@ class Cases:
                 inputs[spec.name][ignored] = check_options(self._signature, options)["ignore_index"]
         return inputs
 
-    def _is_held(self, group: Group, options: Any, inputs: Mapping[str, np.ndarray]) -> bool:
+    def _is_held(self, group: CaseGroup, options: Any, inputs: Mapping[str, np.ndarray]) -> bool:
         wanted = self._variant(group, options)
         if self._signature.broadcasts:
             shapes = {name: array.shape for name, array in inputs.items()}
             wanted = replace(wanted, pattern=broadcast(self._signature.name, shapes).pattern)
         return self._held is None or any(v.serves(wanted, self._signature) for v in self._held)
 
-    def _most_telling(self, inputs: Any, options: Any, upstream: Callable[[Shape], Any]) -> Case:
+    def _most_telling(self, inputs: Any, options: Any, upstream: Upstream) -> Case:
         """Return the case with the fewest results that are not finite. Own samples are kept."""
         tried = []
         for domain in _DOMAINS[:1] if "samples" in self._declared._parts else _DOMAINS:
             moved = {
-                name: a if a.dtype.kind == "i" else np.asarray(domain(a), a.dtype)
+                name: a if a.dtype.kind in "biu" else np.asarray(domain(a), a.dtype)
                 for name, a in inputs.items()
             }
             case = self._oracle.case(moved, options, upstream)

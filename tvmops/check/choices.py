@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvmops.check.case import Group
+from tvmops.check.case import CaseGroup
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import Declared
-from tvmops.runtime.dtypes import FLOATS, INDEX
+from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX
+from tvmops.runtime.options import distinct
 from tvmops.runtime.signature import Option, Signature
 from tvmops.runtime.variant import Variant
 
@@ -15,17 +16,17 @@ from tvmops.runtime.variant import Variant
 STAND_INS = {"float": 0.5, "int": 2}
 
 
-def groups(signature: Signature, held: Sequence[Variant] | None = None) -> list[Group]:
+def groups(signature: Signature, held: Sequence[Variant] | None = None) -> list[CaseGroup]:
     """Return those of the variants that a bundle holds, or else each type and kind of input."""
     if held is not None:
         specs = {spec.name: spec for spec in signature.inputs}
         return [
-            Group(
+            CaseGroup(
                 dtype,
                 {
-                    name: None if specs[name].neutral or other == INDEX else other
+                    name: None if specs[name].neutral or other in (INDEX, BOOL) else other
                     for name, other in rest
-                    if specs[name].optional or other != INDEX
+                    if specs[name].optional or other not in (INDEX, BOOL)
                 },
             )
             for (_, dtype), *rest in dict.fromkeys(variant.types for variant in held)
@@ -36,19 +37,23 @@ def groups(signature: Signature, held: Sequence[Variant] | None = None) -> list[
     # Tables share a kernel, as in a bundle. Any other optional input is also tried alone.
     subsets = [[], *([spec] for spec in optional if not spec.neutral), optional]
     found = [
-        Group(dtype, {**dict.fromkeys(soft, dtype), **dict.fromkeys(spec.name for spec in given)})
+        CaseGroup(
+            dtype, {**dict.fromkeys(soft, dtype), **dict.fromkeys(spec.name for spec in given)}
+        )
         for dtype in FLOATS
         for soft in ([], labels)
         for given in subsets
     ]
     if floats := [spec.name for spec in others if spec.kind == "float" and not spec.neutral]:
-        found.append(Group("bfloat16", dict.fromkeys(floats, "float32")))  # Mixed precision.
+        found.append(CaseGroup("bfloat16", dict.fromkeys(floats, "float32")))  # Mixed precision.
+    if integers := [spec.name for spec in others if spec.kind == "int"]:
+        found.append(CaseGroup("float32", dict.fromkeys(integers, "int32")))
     return [group for place, group in enumerate(found) if group not in found[:place]]
 
 
 def option_sets(
     declared: Declared[...],
-    group: Group,
+    group: CaseGroup,
     settings: Mapping[str, Any],
     held: Sequence[Variant] | None = None,
 ) -> list[dict[str, Any]]:
@@ -67,8 +72,7 @@ def option_sets(
             {option.name: value for option, value in zip(varied, values, strict=True)}
             for values in itertools.product(*(_values(signature, o, held or ()) for o in varied))
         ]
-    found = [options | dict(settings) for options in tried]
-    return [options for place, options in enumerate(found) if options not in found[:place]]
+    return distinct(options | dict(settings) for options in tried)
 
 
 def stand_ins(signature: Signature, tried: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -85,14 +89,15 @@ def _values(signature: Signature, option: Option, held: Sequence[Variant]) -> li
     values: list[Any] = [] if option.required else [option.default]
     if option.kind == "bool":
         values += [False, True]
-    elif option.kind == "str":
+    elif option.is_choice:
         values += [*option.choices, *(v for h in held for n, v in h.choices if n == option.name)]
-    elif option.default is None:
+    if option.kind in STAND_INS and option.default is None and not (option.static and held):
         values.append(STAND_INS[option.kind])
     values += [None] * option.optional
     if not values:
+        advice = "Annotate it with a Literal, or pass" if option.kind == "str" else "Pass"
         raise InvalidArgumentError(
-            f"{signature.name}: {option.name} is a str with no default, so a check needs its "
-            f"values. Annotate it with a Literal, or pass --set {option.name}=VALUE."
+            f"{signature.name}: {option.name} is a {option.kind} with no default, so a check needs "
+            f"its values. {advice} --set {option.name}=VALUE."
         )
-    return list(dict.fromkeys(values))
+    return distinct(values)

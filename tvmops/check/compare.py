@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.case import Case
+from tvmops.check.case import Case, named
 from tvmops.check.limits import Exact
 from tvmops.check.oracles import oracle_for
 from tvmops.frontend.declaration import Declared
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.operator import Operator
 
 
@@ -20,7 +21,7 @@ def share_of_limit(found: Any, exact: Any, limit: Any) -> float:
 
 
 def _shares(found: np.ndarray, exact: np.ndarray, limit: Any) -> np.ndarray:
-    if found.dtype.kind in "bi" or exact.dtype.kind in "bi":
+    if found.dtype.kind in "biu" or exact.dtype.kind in "biu":
         return np.where((found == exact) | np.isinf(limit), 0, np.inf)
     with np.errstate(all="ignore"):
         rounded, found = (
@@ -46,13 +47,18 @@ def _measured(results: Mapping[str, tuple[Any, Exact]]) -> dict[str, float]:
     return measured
 
 
+def _paired(word: str, value: Any, case: Case) -> dict[str, tuple[Any, Exact]]:
+    found = named(word, value)
+    return {name: (found[name], exact) for name, exact in named(word, case.value).items()}
+
+
 def one_pass(operator: Operator[...], case: Case) -> dict[str, float]:
     """Return `share_of_limit` for the plain call, the fused value, and each fused gradient."""
     arguments = {**case.inputs, **case.options}
-    found = {"value": (operator(**arguments), case.value)}
+    found = _paired("value", operator(**arguments), case)
     if wrt := tuple(case.gradients):
         value, gradients = operator.value_and_grad(**arguments, wrt=wrt, upstream=case.upstream)
-        found["fused value"] = value, case.value
+        found |= _paired("fused value", value, case)
         for name, gradient in zip(wrt, gradients, strict=True):
             found[f"gradient of {name}"] = gradient, case.gradients[name]
     return _measured(found)
@@ -61,7 +67,7 @@ def one_pass(operator: Operator[...], case: Case) -> dict[str, float]:
 def two_pass(operator: Operator[...], case: Case, wrt: tuple[str, ...]) -> dict[str, float]:
     """Hold the results of `vjp` to the same limits as the fused ones, so that the two agree."""
     value, pullback = operator.vjp(**case.inputs, **case.options, wrt=wrt)
-    found = {"two-pass value": (value, case.value)}
+    found = _paired("two-pass value", value, case)
     for name, gradient in zip(wrt, pullback(case.upstream), strict=True):
         found[f"two-pass gradient of {name}"] = gradient, case.gradients[name]
     return _measured(found)
@@ -75,5 +81,9 @@ def errors(
     upstream: Any = 1.0,
 ) -> dict[str, float]:
     """Return `one_pass` for a call that is given by its arguments."""
-    case = oracle_for(declared).case(inputs, options, lambda shape: upstream)
+
+    def upstream_for(shape: Shape, number: int, count: int) -> Any:
+        return upstream[number] if isinstance(upstream, tuple) else upstream
+
+    case = oracle_for(declared).case(inputs, options, upstream_for)
     return one_pass(operator, case)

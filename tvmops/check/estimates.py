@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tvmops.check.limits import ELEMENT_TOLERANCE
-from tvmops.ir.graph import BOOL, COMPARISONS, GAP, INSIDE, Node, identity
-from tvmops.runtime.dtypes import INDEX, numpy_type
+from tvmops.ir.graph import Node, identity
+from tvmops.ir.operations import COMPARISONS, INSIDE, MAX_SHIFTED, NONZERO
+from tvmops.runtime.dtypes import BOOL, INDEX, numpy_type
 
 # The shares of the tolerance that a kernel may use up in one step, and in one sum. In float32 the
 # first is five units in the last place, which covers the fast math functions.
@@ -29,6 +30,9 @@ class Estimate:
     terms: Any = 0.0
     error: Any = 0.0
 
+    def reshaped(self, shape: Sequence[int]) -> "Estimate":
+        return Estimate(*(np.reshape(a, shape) for a in (self.value, self.terms, self.error)))
+
 
 def _divide(a: Any, b: Any) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
@@ -40,6 +44,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "div": _divide,
     "mod": np.fmod,
+    "floordiv": np.floor_divide,
+    "floormod": np.mod,
+    NONZERO: lambda x: x != 0,
     "min": np.minimum,
     "max": np.maximum,
     "lt": np.less,
@@ -59,6 +66,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "erf": np.vectorize(math.erf, otypes=[float]),
 }
+_CANCELLING = ({"stage", "const"}, {"sum", "const"})
 _NEVER_ROUND = ("min", "max", "abs", "copysign", "fmod", "floor", "ceil", "trunc", "round")
 
 
@@ -72,7 +80,7 @@ def given(value: Any, dtype: str) -> Estimate:
 
 def applied(node: Node, args: Sequence[Estimate]) -> Estimate:
     """Return the estimate of an operation on elements."""
-    if node.op in (GAP, INSIDE):
+    if node.op in (MAX_SHIFTED, INSIDE):
         return args[0]
     if node.op == "select":
         return _selected(node, *args)
@@ -101,15 +109,15 @@ def applied(node: Node, args: Sequence[Estimate]) -> Estimate:
     return _settled(value, terms, error)
 
 
-def reduced(node: Node, body: Estimate, place: int, size: int) -> Estimate:
-    """Return the estimate of a reduction along one axis of the arrays, which is kept."""
-    shape = (*body.value.shape[:place], size, *body.value.shape[place + 1 :])
+def reduced(node: Node, body: Estimate, size: int) -> Estimate:
+    """Return the estimate of a reduction along the last axis of the arrays."""
+    shape = (*body.value.shape[:-1], size)
     value, terms, error = (np.broadcast_to(a, shape) for a in (body.value, body.terms, body.error))
-    how: dict[str, Any] = {"axis": place, "keepdims": True}
+    how: dict[str, Any] = {"axis": -1}
     if node.op != "sum":
         extreme = np.max if node.op == "amax" else np.min
         best = extreme(value, **how, initial=identity(node).data)
-        rivals = ~(np.abs(value - best) > error + error.max(**how, initial=0))
+        rivals = ~(np.abs(value - best[..., None]) > error + error.max(**how, initial=0)[..., None])
         return _settled(best, np.abs(best), error.max(**how, initial=0, where=rivals))
     if node.dtype == INDEX:
         return Estimate(value.sum(**how), error=error.sum(**how))
@@ -148,13 +156,17 @@ def _doubt(node: Node, args: Sequence[Estimate]) -> Any:
     error = functools.reduce(np.add, (arg.error for arg in args))
     if node.op == "isnan" or not np.any(error):
         return 0.0
+    if (
+        node.op == NONZERO
+    ):  # Terms that cancel here, as in a softmax of one element, may leave noise.
+        return np.where((np.abs(args[0].value) <= error) & (error > 0), np.inf, 0)
     if node.op not in COMPARISONS or node.args[0].dtype in (BOOL, INDEX):
         return error
     # Values that are equal here, as a maximum and its element are, are equal in a kernel too.
-    # But terms that cancel here, as in the gradient of a softmax of one element, may leave noise.
     distance = np.abs(args[0].value - args[1].value)
-    cancels = {arg.op for arg in node.args} == {"sum", "const"}
-    near = (distance <= error) & ((error if cancels else distance) > 0)
+    # A sum that cancels to a constant here need not do so there.
+    stored = {"stage" if arg.op == "load" and arg.data.temporary else arg.op for arg in node.args}
+    near = (distance <= error) & ((error if stored in _CANCELLING else distance) > 0)
     return np.where(near | np.isinf(error), np.inf, 0)
 
 

@@ -1,103 +1,201 @@
-"""Runs a program's expressions as whole NumPy arrays: the declaration with no schedule."""
+"""Runs a function in NumPy, stage by stage: the declaration with no schedule."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tvmops.check import estimates
 from tvmops.check.estimates import Estimate
-from tvmops.ir.graph import Node, Store, walk
+from tvmops.ir.function import Function, Stage
+from tvmops.ir.graph import Buffer, Node, loads, rewriter, walk
 from tvmops.ir.program import Program
-from tvmops.ir.stages import storing
+from tvmops.runtime.parameters import given_slot
+
+SLAB = 1 << 17  # The most points of an expression that are worked out at once, where that can be.
+
+Ranges = dict[Node, range]  # The part of each axis that a slab covers.
 
 
 class Interpreter:
     """A program at given sizes and options, which go by their kernel arguments' names.
 
-    Every array has one dimension for each axis of the program, of size 1 where it does not vary.
-    A declared sum that is read in several ways is worked out once, as it is in a kernel.
+    Beyond the stages that are still to be read, it holds only a slab's worth of any expression.
     """
 
     def __init__(self, program: Program, scalars: Mapping[str, Any]) -> None:
-        used = set(walk(store.value for store in program.stores))
-        reads = [read for read in program.reads if read.node in used]
-        repeated = {stage for stage, n in Counter(read.stage for read in reads).items() if n > 1}
-        self._stores, self._scalars = storing(repeated, program.stores, program.reads)[0], scalars
-        nodes = walk(node for store in self._stores for node in (*store.axes, store.value))
-        axes = [node for node in nodes if node.op == "axis"]
-        self._spans = {node.axes for node in nodes} | {frozenset(s.axes) for s in self._stores}
-        self._places = {axis: place for place, axis in enumerate(axes)}
-        self._unit = (1,) * max(len(axes), 1)
+        given = {given_slot(number): 1 for number in range(len(program.spec.results))}
+        self._function, self._scalars = program.function, given | dict(scalars)
+        self._sizes: dict[Node, int] = {}
 
     def size(self, extent: Node) -> int:
-        return self._evaluate(walk([extent]), {extent}, {})[extent].value.item()
+        if extent not in self._sizes:
+            self._sizes[extent] = self._slab(extent, {}, {}).value.item()
+        return self._sizes[extent]
 
     def points(self) -> int:
-        """Return the most points that any expression has, which is what a run costs."""
-        sizes = {axis: self.size(axis.extent) for axis in self._places}
-        return max(math.prod(sizes[axis] for axis in axes) for axes in self._spans)
-
-    def run(self, arrays: Mapping[str, Any]) -> dict[str, Estimate]:
-        """Return each store's contents, by its buffer's name."""
-        stages = [store for store in self._stores if store.buffer.gathered]
-        known = dict(arrays)
-        for stage in stages:
-            known |= self._run([stage], known)
-        return self._run(self._stores[len(stages) :], known)
-
-    def _run(self, stores: Sequence[Store], arrays: Mapping[str, Any]) -> dict[str, Estimate]:
-        values = [store.value for store in stores]
-        done = self._evaluate(walk(values), set(values), arrays)
-        return {store.buffer.name: self._stored(store, done[store.value]) for store in stores}
+        """Return the most points that any stage loops over, which is what a run costs."""
+        return max(math.prod(self.size(a.extent) for a in s.loops) for s in self._function.stages)
 
     @np.errstate(all="ignore")
-    def _evaluate(
-        self, nodes: list[Node], kept: set[Node], arrays: Mapping[str, Any]
-    ) -> dict[Node, Estimate]:
+    def run(
+        self, arrays: Mapping[str, Any], only: Collection[str] | None = None
+    ) -> dict[str, Estimate]:
+        """Return the results by their buffers' names: all, or `only` some."""
+        whole = self._function
+        wanted = (
+            s for s in whole.stages if not s.is_result or only is None or s.buffer.name in only
+        )
+        stages = _nested(whole.with_stages(wanted)).stages
+        last_reader = {read.data.memory: stage for stage in stages for read in stage.loads}
+        known: dict[Buffer, Any] = {b: arrays[b.name] for b in last_reader if not b.temporary}
+        results = {}
+        for stage in stages:
+            found = (
+                self._scattered(stage, known)
+                if stage.kind == "scatter"
+                else self._stage(stage, known)
+            )
+            if stage.is_result:
+                results[stage.buffer.name] = found.reshaped(self._shape(stage.buffer.memory))
+            else:
+                known[stage.buffer.memory] = found
+            known = {
+                buffer: held for buffer, held in known.items() if last_reader[buffer] is not stage
+            }
+        return results
+
+    def _shape(self, buffer: Buffer) -> list[int]:
+        return [self.size(size) for size in buffer.shape]
+
+    def _stage(self, stage: Stage, known: Mapping[Buffer, Any]) -> Estimate:
+        shape, kind = self._shape(stage.buffer), stage.value.dtype
+        arrays = (
+            np.zeros(shape, "float64" if "float" in kind else kind),
+            np.zeros(shape),
+            np.zeros(shape),
+        )
+        for ranges in self._slabs(stage.axes, self._depth(stage.value)):
+            found, at = (
+                self._slab(stage.value, ranges, known),
+                tuple(slice(r.start, r.stop) for r in ranges.values()),
+            )
+            for array, part in zip(arrays, (found.value, found.terms, found.error), strict=True):
+                array[at] = part
+        return Estimate(*arrays)
+
+    def _scattered(self, stage: Stage, known: Mapping[Buffer, Any]) -> Estimate:
+        shape = self._shape(stage.buffer)
+        arrays = [np.zeros(shape) for _ in range(3)]
+        for ranges in self._slabs(stage.axes, 1):
+            term, *indices = (self._slab(arg, ranges, known) for arg in stage.value.args)
+            counts = [len(part) for part in ranges.values()]
+            at = [np.broadcast_to(index.value, counts) for index in indices]
+            inside = np.all([(i >= 0) & (i < n) for i, n in zip(at, shape, strict=True)], 0)
+            error = sum((index.error for index in indices), term.error)
+            for array, part in zip(arrays, (term.value, term.terms, error), strict=True):
+                np.add.at(
+                    array, tuple(i[inside] for i in at), np.broadcast_to(part, counts)[inside]
+                )
+        return Estimate(*arrays)
+
+    def _depth(self, root: Node) -> int:
+        """Return the most points that the reductions under a node add to each of its own."""
+        own = (node.axes - root.axes for node in walk([root]))
+        return max(math.prod(self.size(axis.extent) for axis in axes) for axes in own)
+
+    def _slabs(self, axes: tuple[Node, ...], depth: int) -> Iterator[Ranges]:
+        if not axes:
+            yield {}
+            return
+        size = self.size(axes[-1].extent)
+        step = min(max(SLAB // max(depth, 1), 1), max(size, 1))
+        for ranges in self._slabs(axes[:-1], depth * step):
+            for start in range(0, size, step):
+                yield ranges | {axes[-1]: range(start, min(start + step, size))}
+
+    def _slab(self, root: Node, ranges: Ranges, known: Mapping[Buffer, Any]) -> Estimate:
+        """Every array has one dimension for each of `ranges`, of size 1 where it does not vary."""
+        nodes = walk([root], _Reductions())
         last_user = {arg: node for node in nodes for arg in node.args}
         done: dict[Node, Estimate] = {}
-        for node in nodes:
-            done[node] = self._estimate(node, [done[arg] for arg in node.args], arrays)
-            for arg in {arg for arg in node.args if last_user[arg] is node} - kept:
+        for node in [*(n for n in (root, *last_user) if n.is_reduction), *nodes]:
+            if node.is_reduction:
+                done[node] = self._reduced(node, ranges, known)
+                continue
+            done[node] = self._estimate(node, [done[arg] for arg in node.args], ranges, known)
+            for arg in {arg for arg in node.args if last_user[arg] is node}:
                 del done[arg]
-        return done
+        return done[root]
 
-    def _estimate(self, node: Node, args: list[Estimate], arrays: Mapping[str, Any]) -> Estimate:
+    def _reduced(self, node: Node, ranges: Ranges, known: Mapping[Buffer, Any]) -> Estimate:
+        body, along = node.args
+        size = self.size(along.extent)
+        # An outer loop along the same axis is not this one, but keeps its dimension.
+        outer = {(along.extent if axis is along else axis): part for axis, part in ranges.items()}
+        found = self._slab(body, outer | {along: range(size)}, known)
+        return estimates.reduced(node, found, size)
+
+    def _estimate(
+        self, node: Node, args: list[Estimate], ranges: Ranges, known: Mapping[Buffer, Any]
+    ) -> Estimate:
         if node.op in ("const", "argument"):
             number = node.data if node.op == "const" else self._scalars[node.data]
-            return estimates.given(np.reshape(number, self._unit), node.dtype)
+            return estimates.given(np.reshape(number, [1] * len(ranges)), node.dtype)
         if node.op == "axis":
-            size, shape = args[0].value.item(), list(self._unit)
-            shape[self._places[node]] = size
-            return Estimate(np.arange(size).reshape(shape))
+            part = ranges[node]
+            return Estimate(
+                np.arange(part.start, part.stop).reshape(
+                    [len(part) if axis is node else 1 for axis in ranges]
+                )
+            )
         if node.op == "load":
-            return self._loaded(node, args, arrays[node.data.name])
-        if node.is_reduction:
-            return estimates.reduced(node, args[0], self._places[node.args[1]], args[1].value.size)
+            return self._loaded(node, args, known[node.data.memory], len(ranges))
         return estimates.applied(node, args)
 
-    def _loaded(self, node: Node, indices: list[Estimate], array: Any) -> Estimate:
+    def _loaded(self, node: Node, indices: list[Estimate], array: Any, rank: int) -> Estimate:
         """A read out of range gives any element: its branch is not taken, or it is a fault."""
-        shape = [self.size(size) for size in node.data.shape]
+        shape = self._shape(node.data)
         inside = [np.clip(i.value, 0, max(n - 1, 0)) for i, n in zip(indices, shape, strict=True)]
 
         def picked(whole: Any) -> Any:
-            whole = np.reshape(whole, shape) if all(shape) else np.zeros([max(n, 1) for n in shape])
-            return whole[tuple(inside)] if shape else whole.reshape(self._unit)
+            if not all(shape):
+                whole = np.zeros([max(n, 1) for n in shape], whole.dtype)
+            whole = np.reshape(whole, [max(n, 1) for n in shape])
+            return whole[tuple(inside)] if shape else whole.reshape([1] * rank)
 
         if isinstance(array, Estimate):
             found = Estimate(*map(picked, (array.value, array.terms, array.error)))
         else:
-            found = estimates.given(picked(array), node.dtype)
+            found = estimates.given(picked(np.asarray(array)), node.dtype)
         return Estimate(found.value, found.terms, sum((i.error for i in indices), found.error))
 
-    def _stored(self, store: Store, found: Estimate) -> Estimate:
-        places, shape = [self._places[axis] for axis in store.axes], list(self._unit)
-        sizes = [self.size(axis.extent) for axis in store.axes]
-        for place, size in zip(places, sizes, strict=True):
-            shape[place] = size
-        whole = (np.broadcast_to(a, shape) for a in (found.value, found.terms, found.error))
-        return Estimate(*(np.moveaxis(a, places, range(len(places))).reshape(sizes) for a in whole))
+
+class _Reductions:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and node.is_reduction
+
+
+def _nested(function: Function) -> Function:
+    """Put each reduction inside the one that goes on with it, as in a sum over several axes.
+
+    Its own stage would be larger than any that was declared.
+    """
+    readers = Counter(read.data.memory for stage in function.stages for read in stage.loads)
+    done: dict[Node, Node] = {}
+    rewritten, stages = rewriter(done=done), []
+    inner = {
+        read
+        for s in function.stages
+        if s.kind == "reduce"
+        for read in loads([s.value])
+        if s.loops[-1] in read.axes and len(read.axes) == len(s.loops)
+    }
+    for stage in function.stages:
+        stages.append(replace(stage, value=rewritten(stage.value)))
+        if stage.kind == "reduce" and stage.element in inner and readers[stage.buffer.memory] == 1:
+            done[stage.element] = stages[-1].value
+    return function.with_stages(stages)

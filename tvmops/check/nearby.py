@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-from tvmops.runtime.place import Shape
+from tvmops.runtime.backend import Shape
 
 Lengths = dict[str, int]
 

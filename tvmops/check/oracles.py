@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -15,24 +16,28 @@ from tvmops.check.interpreter import Interpreter
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.bundling import possible
 from tvmops.frontend.declaration import Declared, UserOperator
+from tvmops.ir.function import FAULTS
 from tvmops.ir.graph import walk
-from tvmops.ir.program import FAULTS, Program
-from tvmops.runtime.dtypes import FLOATS, INDEX, compute_type
-from tvmops.runtime.extents import check_extents
+from tvmops.ir.program import Program
+from tvmops.runtime.backend import Shape
+from tvmops.runtime.call_spec import CallSpec
+from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX, compute_type
+from tvmops.runtime.extents import check_extents, check_requirements, numbers_in
 from tvmops.runtime.faults import decoded
 from tvmops.runtime.options import check_options, selected
-from tvmops.runtime.place import Shape
+from tvmops.runtime.parameters import given_slot, result_slot, upstream_slot
 from tvmops.runtime.shapes import match_axes, match_types, result_shape
-from tvmops.runtime.signature import RESULT, UPSTREAM, gradient_slot, size_slot
+from tvmops.runtime.signature import gradient_slot, size_slot
 from tvmops.runtime.variant import Variant
 
 Arrays = Mapping[str, np.ndarray]
-Upstream = Callable[[Shape], Any]  # Gives one for a result of that shape.
+# Gives one from a result's shape, its place, and the count of results. In a tuple it may give None.
+Upstream = Callable[[Shape, int, int], Any]
 _LARGEST_NUMBER = 1 << 16
 
 
 class RefusedError(InvalidArgumentError):
-    """A call that the operator must refuse: an index is out of range, or a size is negative."""
+    """A call that the operator must refuse: for an index, a size or a `te.require`."""
 
 
 def oracle_for(declared: Declared[...]) -> "Formulas | Unscheduled":
@@ -58,7 +63,7 @@ class Formulas:
         else:
             terms = parts["value_terms"](**arguments) if "value_terms" in parts else [result]
             value = limits.of_elements(result, sum(map(np.abs, terms)), dtype, real)
-        upstream = upstream_for(np.shape(result))
+        upstream = upstream_for(np.shape(result), 0, 1)
         wide = np.broadcast_to(np.asarray(upstream, np.float64), np.shape(result))
         gradients = {
             name: limits.of_elements(
@@ -79,7 +84,7 @@ class Unscheduled:
 
     def _traced(self, variant: Variant) -> tuple[tuple[str, ...], Program]:
         """Return the gradients that a variant can have, and its program with all of them."""
-        floats = tuple(name for name, dtype in variant.types if dtype != INDEX)
+        floats = tuple(name for name, dtype in variant.types if dtype in FLOATS)
         names = tuple(name for name in self._declared._names if name in floats)
         fullest = possible(self._declared, [variant, replace(variant, gradients=names)])[-1]
         return fullest.gradients, self._declared._program(fullest)
@@ -90,36 +95,39 @@ class Unscheduled:
 
     def numbers(self, variant: Variant, options: Mapping[str, Any]) -> set[int]:
         """Return the whole numbers that indices and sizes are made of, as far as sizes may be."""
-        store, values = self.traced(variant)[1].stores[0], check_options(self.signature, options)
-        nodes = [node for node in walk([*store.axes, store.value]) if node.dtype == INDEX]
+        program, values = self._declared._program(variant), check_options(self.signature, options)
+        roots = (node for stage in program.function.stages for node in (*stage.axes, stage.value))
+        nodes = [node for node in walk(roots) if node.dtype == INDEX]
         found = [node.data for node in nodes if node.op == "const"]
         found += [values.get(node.data, 0) for node in nodes if node.op == "argument"]
+        found += numbers_in(program.spec, values)
         return {abs(number) for number in found if 1 < abs(number) <= _LARGEST_NUMBER}
+
+    def check_sizes(self, variant: Variant, sizes: Mapping[str, Shape], options: Any) -> None:
+        """Raise `RefusedError` for sizes that the operator refuses, whatever the data."""
+        spec, scalars = self.traced(variant)[1].spec, self._scalars(sizes, options)
+        try:
+            check_requirements(self.signature.name, spec, scalars)
+            check_extents(self.signature.name, spec, scalars)
+        except InvalidArgumentError as error:
+            raise RefusedError(str(error)) from None
 
     def check_valid(self, inputs: Arrays, options: Mapping[str, Any]) -> None:
         """Raise `RefusedError` for a call that the operator refuses."""
         variant, sizes = self._matched(inputs, options)
-        self._check_valid(self.traced(variant)[1], inputs, sizes, self._scalars(sizes, options))
-
-    def _check_valid(
-        self, program: Program, inputs: Arrays, sizes: Mapping[str, Shape], scalars: Any
-    ) -> None:
-        name, outline = self.signature.name, program.outline
-        assert outline
-        try:
-            check_extents(name, outline, scalars)
-        except InvalidArgumentError as error:
-            raise RefusedError(str(error)) from None
-        if not outline.bounds:
+        self.check_sizes(variant, sizes, options)
+        program, scalars = self.traced(variant)[1], self._scalars(sizes, options)
+        if not program.spec.bounds:
             return
-        faults = tuple(store for store in program.stores if store.buffer.name == FAULTS)
-        upstream = np.broadcast_to(1.0, result_shape(outline.result, sizes, scalars))
-        arrays = _widened(inputs) | {UPSTREAM: upstream}
-        fault = Interpreter(replace(program, stores=faults), scalars).run(arrays)[FAULTS].value
+        arrays = _widened(inputs)
+        for number, result in enumerate(program.spec.results):
+            shape = result_shape(result.axes, sizes, scalars)
+            arrays[upstream_slot(number)] = np.broadcast_to(1.0, shape)
+        fault = Interpreter(program, scalars).run(arrays, [FAULTS])[FAULTS].value
         if fault > 0:
-            target = outline.bounds[decoded(int(fault))[1]].target
+            target = program.spec.bounds[decoded(int(fault))[1]].target
             shapes = ", ".join(f"{key} of shape {a.shape}" for key, a in inputs.items())
-            raise RefusedError(f"{name}: for {shapes}, it reads outside {target}.")
+            raise RefusedError(f"{self.signature.name}: for {shapes}, it reads outside {target}.")
 
     def _matched(self, inputs: Arrays, options: Any) -> tuple[Variant, dict[str, Shape]]:
         signature = self.signature
@@ -131,13 +139,15 @@ class Unscheduled:
     def case(self, inputs: Arrays, options: Mapping[str, Any], upstream_for: Upstream) -> Case:
         variant, sizes = self._matched(inputs, options)
         (wrt, program), types = self.traced(variant), dict(variant.types)
-        scalars = self._scalars(sizes, options)
-        self._check_valid(program, inputs, sizes, scalars)
-        shape = result_shape(program.outline.result if program.outline else (), sizes, scalars)
-        upstream = upstream_for(shape)
-        arrays = _widened({**inputs, UPSTREAM: np.broadcast_to(upstream, shape)})
-        results = tuple(store for store in program.stores if store.buffer.name != FAULTS)
-        stored = Interpreter(replace(program, stores=results), scalars).run(arrays)
+        self.check_valid(inputs, options)
+        spec, scalars, arrays = program.spec, self._scalars(sizes, options), _widened(inputs)
+        shapes = [result_shape(result.axes, sizes, scalars) for result in spec.results]
+        upstreams = [upstream_for(shape, n, len(shapes)) for n, shape in enumerate(shapes)]
+        for number, (upstream, shape) in enumerate(zip(upstreams, shapes, strict=True)):
+            scalars[given_slot(number)] = int(upstream is not None)
+            wide = np.asarray(0 if upstream is None else upstream, np.float64)
+            arrays[upstream_slot(number)] = np.broadcast_to(wide, shape)
+        stored = Interpreter(program, scalars).run(arrays)
 
         def exact(found: Estimate, shape: Shape, dtype: str) -> limits.Exact:
             if dtype not in FLOATS:  # It is exact, unless it rests on a near tie.
@@ -150,15 +160,17 @@ class Unscheduled:
             value, magnitude = found.value.reshape(shape), magnitude.reshape(shape)
             return limits.of_elements(value, magnitude, dtype, real)
 
-        result, dtype = stored[RESULT], program.stores[0].buffer.dtype
+        results = [stored[result_slot(number)] for number in range(len(shapes))]
         if "reference" in self._declared._parts:
-            values = check_options(self.signature, options)
-            reference = self._reference(arrays, sizes, values, result.value.shape, dtype)
-            result = replace(result, value=reference)
+            given = check_options(self.signature, options)
+            wanted = self._reference(arrays, sizes, given, spec, [r.value.shape for r in results])
+            results = [replace(r, value=v) for r, v in zip(results, wanted, strict=True)]
         gradients = {n: exact(stored[gradient_slot(n)], inputs[n].shape, types[n]) for n in wrt}
-        rounds = any(node.op == "rounded" for node in walk(store.value for store in results))
-        value = exact(result, shape, dtype)
-        return Case(inputs, options, upstream, value, gradients, dtype in FLOATS, rounds)
+        dtypes = [result.dtype for result in spec.results]
+        values = tuple(map(exact, results, shapes, dtypes))
+        upstream, value = (tuple(upstreams), values) if spec.is_tuple else (upstreams[0], values[0])
+        has_floats = any(dtype in FLOATS for dtype in dtypes)
+        return Case(inputs, options, upstream, value, gradients, has_floats, program.rounds)
 
     def _scalars(self, sizes: Mapping[str, Shape], options: Mapping[str, Any]) -> dict[str, Any]:
         flat = {size_slot(axis): math.prod(real) for axis, real in sizes.items()}
@@ -169,36 +181,46 @@ class Unscheduled:
         arrays: Arrays,
         sizes: Mapping[str, Shape],
         options: Mapping[str, Any],
-        shape: Shape,
-        dtype: str,
-    ) -> Any:
+        spec: CallSpec,
+        shapes: list[Shape],
+    ) -> list[Any]:
         """Call the reference on arrays as the body sees them, with one axis for a starred one."""
         name, specs = self.signature.name, self.signature.inputs
         flat = {
-            spec.name: arrays[spec.name].reshape([math.prod(sizes[a]) for a in spec.axes]).copy()
-            for spec in specs
-            if spec.name in arrays
+            each.name: arrays[each.name].reshape([math.prod(sizes[a]) for a in each.axes]).copy()
+            for each in specs
+            if each.name in arrays
         }
         found = ", ".join(f"{key} of shape {array.shape}" for key, array in flat.items())
-        ordered = [flat.get(spec.name) for spec in specs if not spec.keyword]
-        keywords = {spec.name: flat.get(spec.name) for spec in specs if spec.keyword}
+        ordered = [flat.get(each.name) for each in specs if not each.keyword]
+        keywords = {each.name: flat.get(each.name) for each in specs if each.keyword}
         try:
             with np.errstate(all="ignore"):
-                result = self._declared._parts["reference"](*ordered, **keywords, **options)
-            whole = dtype not in FLOATS and np.asarray(result).dtype.kind in "biu"
-            result = np.asarray(result, INDEX if whole else np.float64)
+                returned = self._declared._parts["reference"](*ordered, **keywords, **options)
+            is_tuple = spec.is_tuple and isinstance(returned, tuple | list)
+            results = [
+                _as_result(each, result.dtype)
+                for each, result in zip(returned if is_tuple else [returned], cycle(spec.results))
+            ]
         except Exception as error:
             raise InvalidArgumentError(
                 f"{name}: for {found}, its reference raised {type(error).__name__}: "
                 f"{str(error).rstrip('.')}."
             ) from error
-        if result.shape != shape:
+        if (theirs := [result.shape for result in results]) != shapes:
             raise InvalidArgumentError(
-                f"{name}: for {found}, its reference gives shape {result.shape}, but the "
-                f"declaration gives {shape}."
+                f"{name}: for {found}, its reference gives shape {' and '.join(map(str, theirs))}, "
+                f"but the declaration gives {' and '.join(map(str, shapes))}."
             )
-        return result
+        return results
+
+
+def _as_result(value: Any, dtype: str) -> np.ndarray:
+    whole = dtype not in FLOATS and np.asarray(value).dtype.kind in "biu"
+    return np.asarray(value, INDEX if whole else np.float64)
 
 
 def _widened(arrays: Arrays) -> dict[str, Any]:
-    return {n: a if a.dtype.kind in "iu" else a.astype(np.float64) for n, a in arrays.items()}
+    """Return arrays in the widest types of those that a body sees."""
+    wide = {"b": BOOL, "i": INDEX, "u": INDEX}
+    return {name: a.astype(wide.get(a.dtype.kind, "float64")) for name, a in arrays.items()}

@@ -7,11 +7,11 @@ from typing import Any
 from tvmops.check.gradients.settings import is_integer
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.transform import transform
-from tvmops.runtime.cuda.places import find_gpu
+from tvmops.runtime.backend import Shape
+from tvmops.runtime.cuda.backends import find_gpu
 from tvmops.runtime.linear.operator import LinearCrossEntropy
 from tvmops.runtime.linear.signature import NAME as LINEAR
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.place import Shape
 
 _SHAPES = 'a list of shapes, as in [(8, 64), {"rows": 3, "cols": 128}]'
 NOT_FOR_TRANSFORM = (

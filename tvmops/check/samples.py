@@ -8,15 +8,16 @@ import numpy as np
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import UserOperator
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.bundle import BundledOperator
-from tvmops.runtime.dtypes import FLOATS, INDEX, numpy_type
+from tvmops.runtime.dtypes import FLOATS, numpy_type
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import check_options
-from tvmops.runtime.place import Shape
 from tvmops.runtime.shapes import match_axes, result_shape
 from tvmops.runtime.signature import Input, Signature, size_slot
-from tvmops.runtime.variant import plain_variant
+from tvmops.runtime.variant import plain_variant, usual_type
 
+TRUE_SHARE = 0.75  # Of a mask.
 OTHER_SIZE = 7  # Of an axis that the first input lacks, unless it is given.
 
 
@@ -54,7 +55,7 @@ def make_inputs(
     inputs = {}
     array: Any
     for spec in specs:
-        wanted = extra.get(spec.name) or (dtype if spec.kind == "float" else INDEX)
+        wanted = extra.get(spec.name) or usual_type(spec, dtype)
         axes = spec.axes_for(wanted)
         flat = tuple(sizes[name.lstrip("*")] for name in axes)
         if spec.kind == "labels" and wanted in FLOATS:
@@ -64,9 +65,11 @@ def make_inputs(
             array = np.asarray(samples[spec.name])
         elif spec.kind == "float":
             array = _normal(rng, flat)
+        elif spec.kind == "bool":
+            array = rng.random(flat) < TRUE_SHARE
         else:
             count = _index_count(operator, spec, sizes, extra, options)
-            array = rng.integers(max(count, 1), size=flat)
+            array = rng.integers(min(max(count, 1), np.iinfo(wanted).max), size=flat)
         if array.size != math.prod(flat):
             raise InvalidArgumentError(
                 f"{signature.name}: its samples give {spec.name} the shape {array.shape}, but the "
@@ -142,13 +145,15 @@ def _index_count(
 ) -> int:
     """Return how many values an integer input may take: those of the axis that it indexes."""
     if isinstance(operator, BundledOperator):
-        outlines = [variant.outline for variant in operator._variants.values()]
+        held = operator._variants.values()
+        chosen = repr(plain_variant(operator._signature, "float32", extra, options).choices)
+        specs = [variant.spec for variant in held if repr(variant.choices) == chosen]
     elif isinstance(operator, UserOperator):
         variant = plain_variant(operator._signature, "float32", extra, options)
-        outlines = [operator._program(variant).outline]
+        specs = [operator._program(variant).spec]
     else:
         return sizes[spec.axes[-1]]
-    bounds = [b for outline in outlines if outline for b in outline.bounds if b.source == spec.name]
+    bounds = [bound for each in specs for bound in each.bounds if bound.source == spec.name]
     if not bounds:  # An integer that indexes nothing may be a mask, a length or a class.
         return 3
     signature = operator._signature

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tvmops.runtime.place import Shape
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.signature import Signature
 
 # The rows, the columns, and the size of an axis that only other inputs have.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.case import Case, Group
+from tvmops.check.case import Case, CaseGroup
 from tvmops.check.cases import Cases
 from tvmops.check.limits import Exact
 from tvmops.errors import UnavailableError
@@ -36,12 +36,17 @@ def pack(declared: Declared[...], held: Sequence[Variant], settings: Mapping[str
         arrays[key] = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
         return key, array.dtype.name
 
+    def results(case: Case) -> dict[str, Any]:
+        values = [[put(exact.value), put(exact.limit)] for exact in case.values.values()]
+        if not isinstance(case.value, tuple):
+            return {"upstream": put(case.upstream), "value": values[0]}
+        return {"upstreams": [u if u is None else put(u) for u in case.upstream], "values": values}
+
     def record(case: Case) -> dict[str, Any]:
         return {
             "inputs": {name: put(array) for name, array in case.inputs.items()},
             "options": case.options,
-            "upstream": put(case.upstream),
-            "value": [put(case.value.value), put(case.value.limit)],
+            **results(case),
             "gradients": {name: [put(e.value), put(e.limit)] for name, e in case.gradients.items()},
             "differenced": case.differenced and not case.rounds,
         }
@@ -61,11 +66,11 @@ def pack(declared: Declared[...], held: Sequence[Variant], settings: Mapping[str
     return contents.getvalue()
 
 
-def _few(source: Cases, group: Group) -> Iterator[Case]:
-    options: list[Mapping[str, Any]] = []
+def _few(source: Cases, group: CaseGroup) -> Iterator[Case]:
+    options: list[str] = []
     for case in source.of(group):
-        options.append(case.options)
-        if options.count(case.options) <= PER_KERNEL:
+        options.append(repr(case.options))
+        if options.count(options[-1]) <= PER_KERNEL:
             yield case
 
 
@@ -82,19 +87,25 @@ class StoredCases:
         index = json.loads(self._arrays["index"].tobytes())
         self.notes: list[str] = index["notes"]
         self.left_out: list[str] = []
-        self.groups = [Group(group["dtype"], group["with"]) for group in index["groups"]]
+        self.groups = [CaseGroup(group["dtype"], group["with"]) for group in index["groups"]]
         self._records = [group["cases"] for group in index["groups"]]
 
-    def of(self, group: Group) -> Iterator[Case]:
+    def of(self, group: CaseGroup) -> Iterator[Case]:
         for record in self._records[self.groups.index(group)]:
             yield Case(
                 {name: self._get(place) for name, place in record["inputs"].items()},
                 record["options"],
-                self._get(record["upstream"]),
-                Exact(*map(self._get, record["value"])),
+                *self._results(record),
                 {name: Exact(*map(self._get, both)) for name, both in record["gradients"].items()},
                 record["differenced"],
             )
+
+    def _results(self, record: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Return the upstream and the value, or a tuple of each."""
+        if "value" in record:
+            return self._get(record["upstream"]), Exact(*map(self._get, record["value"]))
+        upstreams = tuple(place and self._get(place) for place in record["upstreams"])
+        return upstreams, tuple(Exact(*map(self._get, both)) for both in record["values"])
 
     def _get(self, place: Sequence[str]) -> np.ndarray:
         key, dtype = place

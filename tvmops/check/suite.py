@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.check import compare, tuned
-from tvmops.check.case import Case, Group
+from tvmops.check.case import Case, CaseGroup
 from tvmops.check.cases import Cases
 from tvmops.check.gradients.run import check_grad
 from tvmops.check.on_gpu import OnGpu
@@ -16,11 +16,10 @@ from tvmops.errors import Error, GradientError, InvalidArgumentError, MismatchEr
 from tvmops.frontend.declaration import Declared
 from tvmops.ops import BUILT_IN
 from tvmops.runtime.advice import build_command
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.bundle import BundledOperator
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.place import Shape
-from tvmops.runtime.signature import RESULT
 
 DIRECTIONS = 4
 
@@ -77,9 +76,10 @@ class Suite:
                 + f". To include them, run `{command}`."
             )
 
-    def run(self, group: Group) -> Outcome:
+    def run(self, group: CaseGroup) -> Outcome:
         calls, differences = 0, 0
         differentiable: set[str] = set()
+        wanted = {"value"}
         telling: set[str] = set()
         shapes: list[dict[str, Shape]] = []
         worst: dict[bool, tuple[float, str]] = {False: (0.0, ""), True: (0.0, "")}
@@ -91,18 +91,20 @@ class Suite:
                 if worst[is_gradient][0] <= 1:  # The first failure has the smallest shape.
                     worst[is_gradient] = max(worst[is_gradient], (share, f"{what} for {case}"))
             differentiable |= case.gradients.keys()
+            results = case.values | {f"gradient of {n}": e for n, e in case.gradients.items()}
+            wanted = (wanted if calls > 1 else set()) | results.keys()
             if all(array.size for array in case.inputs.values()):
-                results = {RESULT: case.value, **case.gradients}
                 telling |= {name for name, exact in results.items() if exact.telling.any()}
                 shape = {name: array.shape for name, array in case.inputs.items()}
-                shapes += [shape] if case.value.telling.any() and shape not in shapes else []
+                tells = any(exact.telling.any() for exact in case.values.values())
+                shapes += [shape] if tells and shape not in shapes else []
             if _is_double(group) and case.differenced and case.gradients and not mismatch:
                 try:
                     differences += self._differences(case)
                 except GradientError as error:
                     differences += error.report.checked
                     mismatch = GradientError(f"{self.name}: for {case}:\n{error}", error.report)
-        if lacking := {RESULT, *differentiable} - telling:
+        if lacking := wanted - telling:
             raise self._nothing_to_compare(group, lacking)
         self._note_gaps(group, differentiable, differences)
         failures: list[Error] = [
@@ -116,7 +118,7 @@ class Suite:
         failures += self._tuned(group.dtype, case.options)
         return Outcome(calls, tuple(shapes), *max(worst.values()), differences, tuple(failures))
 
-    def _shares(self, group: Group, case: Case) -> dict[str, float]:
+    def _shares(self, group: CaseGroup, case: Case) -> dict[str, float]:
         shares, every = compare.one_pass(self._placed, case), tuple(case.gradients)
         # A gradient that is asked for alone has other loops. One type is enough to try them.
         alone = [(name,) for name in every] if group.dtype == "float32" else [every]
@@ -148,7 +150,7 @@ class Suite:
             return 0
         return report.checked
 
-    def _note_gaps(self, group: Group, differentiable: set[str], differences: int) -> None:
+    def _note_gaps(self, group: CaseGroup, differentiable: set[str], differences: int) -> None:
         notes = [
             f"It has no gradient for {spec.name}."
             for spec in self._placed._signature.inputs
@@ -164,8 +166,8 @@ class Suite:
             )
         self.notes += [note for note in notes if note not in self.notes]
 
-    def _nothing_to_compare(self, group: Group, lacking: set[str]) -> InvalidArgumentError:
-        what = "value" if RESULT in lacking else f"gradient of {min(lacking)}"
+    def _nothing_to_compare(self, group: CaseGroup, lacking: set[str]) -> InvalidArgumentError:
+        what = min(lacking, key=lambda name: (not name.startswith("value"), name))
         return InvalidArgumentError(
             f"{self.name}: in {group.dtype}, no input that was tried is valid and gives a finite "
             f"{what}, so there is nothing to compare. "
@@ -180,7 +182,7 @@ def _reason(refusals: Sequence[str]) -> str:
     return reason[0].upper() + reason[1:]
 
 
-def _is_double(group: Group) -> bool:
+def _is_double(group: CaseGroup) -> bool:
     return {group.dtype, *group.extra.values()} <= {"float64", None}
 
 

@@ -1,19 +1,28 @@
 """Checks a bundle's tuned kernels, which calls of the other checks' sizes would not reach."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tvmops.check.agreement import Expected
+from tvmops.check.agreement import Expected, named_results
+from tvmops.check.nearby import nearby
 from tvmops.check.on_gpu import OnGpu
-from tvmops.check.samples import make_inputs
+from tvmops.check.samples import make_inputs, real_axes
+from tvmops.check.sizes import layout_of
+from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.bundle import BundledOperator
 from tvmops.runtime.cuda.gpu import PORTABLE, Gpu
+from tvmops.runtime.differentiable import as_tuple
 from tvmops.runtime.dtypes import numpy_type
+from tvmops.runtime.extents import check_requirements, numbers_in
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.place import Shape
+from tvmops.runtime.options import check_options
+from tvmops.runtime.plan import scalars_of
+from tvmops.runtime.shapes import Sizes
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
@@ -44,6 +53,8 @@ def mismatches(
         }
         given |= {"axis": 1} if tuning.strided else {}
         shape, others = _shapes(operator._signature, variant)
+        if variant.spec.requirements:
+            shape, others = _allowed(operator._signature, variant, shape, others, given)
         rng = np.random.default_rng(0)
         inputs = make_inputs(declared, rng, shape, dtype, dict(variant.types), given, others)
         default, tuned = (
@@ -68,10 +79,27 @@ def _shapes(signature: Signature, variant: Variant) -> tuple[Shape, dict[str, Sh
         along = list(zip(sizes, variant.pattern, strict=True))
         shapes = {n: tuple(s if n in held else 1 for s, held in along) for n, _ in variant.types}
         return shapes.pop(signature.leader.name), shapes
-    named = {signature.leader.axes[-1]: classes} if classes else {}
+    fixed = {signature.leader.axes[-1]: classes} if classes else {}
     axes = signature.inputs[0].axes
-    shape = (int(a) if a.isdigit() else named.get(a, 2 if i else rows) for i, a in enumerate(axes))
-    return tuple(shape), {axis.lstrip("*"): (size,) for axis, size in named.items()}
+    shape = (int(a) if a.isdigit() else fixed.get(a, 2 if i else rows) for i, a in enumerate(axes))
+    return tuple(shape), {axis.lstrip("*"): (size,) for axis, size in fixed.items()}
+
+
+def _allowed(
+    signature: Signature, variant: Variant, shape: Shape, others: dict[str, Shape], given: Any
+) -> tuple[Shape, dict[str, Shape]]:
+    """Move the sizes, but for the classes, to some that pass the operator's requirements."""
+    assert variant.tuning
+    sizes, options = real_axes(signature, shape, others), check_options(signature, given)
+    fixed = signature.leader.axes[-1:] if variant.tuning.classes else ()
+    numbers = {abs(number) for number in numbers_in(variant.spec, options) if number}
+    for near in (sizes, *nearby(sizes, numbers, fixed)):
+        with suppress(InvalidArgumentError):
+            scalars = scalars_of(signature, Sizes(near), options)
+            check_requirements(signature.name, variant.spec, scalars)
+            layout = layout_of(signature, near)
+            return layout.shape, dict(layout.others)
+    return shape, others
 
 
 def _only(operator: BundledOperator, kernels: Mapping[str, Variant]) -> Operator[...]:
@@ -87,10 +115,14 @@ def _results(
 ) -> dict[str, np.ndarray]:
     call = OnGpu(operator, gpu) if gpu else operator
     if not variant.gradients:
-        return {"the result": np.asarray(call(**arguments))}
-    value = call.value_and_grad(**arguments, wrt=variant.gradients)[0]
-    kind = numpy_type(variant.upstream_type(call._signature))
-    upstream = np.asarray(np.random.default_rng(0).uniform(-2, 2, np.shape(value)), kind)
-    value, gradients = call.value_and_grad(**arguments, wrt=variant.gradients, upstream=upstream)
-    names = (f"the gradient of {name}" for name in variant.gradients)
-    return {"the result": np.asarray(value), **dict(zip(names, gradients, strict=True))}
+        value, gradients = call(**arguments), ()
+    else:
+        rng, wrt = np.random.default_rng(0), variant.gradients
+        values = as_tuple(call.value_and_grad(**arguments, wrt=wrt)[0])
+        upstreams = tuple(
+            np.asarray(rng.uniform(-2, 2, np.shape(each)), numpy_type(variant.upstream_type(spec)))
+            for each, spec in zip(values, variant.spec.results, strict=True)
+        )
+        upstream = upstreams if variant.spec.is_tuple else upstreams[0]
+        value, gradients = call.value_and_grad(**arguments, wrt=wrt, upstream=upstream)
+    return {name: np.asarray(a) for name, a in named_results(variant, value, gradients).items()}

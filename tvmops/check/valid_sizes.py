@@ -54,7 +54,7 @@ class Search:
     def _valid(self, sizes: Sizes, most: int, fixed: Collection[str] = ()) -> Sizes:
         """Raise the refusal of these sizes, unless they or some near them are valid."""
         try:
-            self.oracle.check_valid(self.inputs(sizes), self.options)
+            self._check(sizes)
             return sizes
         except RefusedError as error:
             refusal = error
@@ -73,9 +73,14 @@ class Search:
             around = smaller
         raise refusal
 
+    def _check(self, sizes: Sizes) -> None:
+        # Sizes come first, since the operator's samples may rely on what it requires.
+        self.oracle.check_sizes(self.variant, sizes, self.options)
+        self.oracle.check_valid(self.inputs(sizes), self.options)
+
     def _is_valid(self, sizes: Sizes) -> bool:
         try:
-            self.oracle.check_valid(self.inputs(sizes), self.options)
+            self._check(sizes)
         except InvalidArgumentError:
             return False
         return True

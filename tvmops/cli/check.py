@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tvmops.bench.shapes import read_shape
-from tvmops.check.case import Group
+from tvmops.check.case import CaseGroup
 from tvmops.check.emulator import Emulator
 from tvmops.check.sizes import Layout
 from tvmops.check.suite import Outcome, Suite
@@ -15,8 +15,8 @@ from tvmops.cli import selection
 from tvmops.cli.output import print_json, print_table, progress
 from tvmops.codegen.toolchain import import_tvm
 from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.cuda.backends import find_gpu
 from tvmops.runtime.cuda.gpu import Gpu
-from tvmops.runtime.cuda.places import find_gpu
 
 
 def check(
@@ -95,7 +95,7 @@ def check(
     raise typer.Exit(0 if passed == len(results) else 1)
 
 
-def _print(results: list[tuple[str, Group, Outcome]], suites: list[Suite]) -> None:
+def _print(results: list[tuple[str, CaseGroup, Outcome]], suites: list[Suite]) -> None:
     print_table(
         ("operator", "type", "with", "calls", "shapes", "error / limit", "differences", "result"),
         (
@@ -119,7 +119,7 @@ def _print(results: list[tuple[str, Group, Outcome]], suites: list[Suite]) -> No
             print(failure)
 
 
-def _record(name: str, group: Group, outcome: Outcome) -> dict[str, Any]:
+def _record(name: str, group: CaseGroup, outcome: Outcome) -> dict[str, Any]:
     return {
         "operator": name,
         "dtype": group.dtype,

@@ -1,17 +1,20 @@
 """A kernel as text, at each stage of compiling."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 from tvm import te
 
+from tvmops.cli.plan import Plan
 from tvmops.codegen import cuda_codegen, llvm_codegen
 from tvmops.codegen.jobs import Job
 from tvmops.frontend.declaration import Declared
+from tvmops.frontend.lowering import declaration
 from tvmops.frontend.trace import trace
 from tvmops.ir.graph import TRUE
 from tvmops.ir.printer import formulas, words
-from tvmops.runtime.signature import gradient_slot
+from tvmops.passes import pipeline
 from tvmops.runtime.variant import Variant
 from tvmops.schedules import cuda
 from tvmops.schedules.choice import Choice, choose
@@ -19,33 +22,54 @@ from tvmops.schedules.cpu import RULES, kernel
 from tvmops.schedules.cuda.kernels import kernels
 
 
+def summary(job: Job, scalars: Mapping[str, Any] | None) -> str:
+    """Return the stages' formulas, and the plan for a call's sizes and options, if given."""
+    function = job.program().function
+    lines = formulas(function)
+    if scalars is None:
+        return "\n".join([*lines, "", "# For the plan of a call, add --shape."])
+    return "\n".join([*lines, "", *Plan(function, scalars).lines(_choices(job))])
+
+
 def declared(operator: Declared[...], variant: Variant) -> str:
-    """Return the TE stages as plain loops, and then a derived gradient's formulas."""
-    program = operator._program(variant)
+    """Return the TE stages as plain loops, with any gradient that is written by hand."""
     traced = trace(operator._signature, operator._parts, variant)
-    outputs = [traced.result, *traced.gradients.values()]
-    arguments = [
-        *{t.op: t for t in (*traced.inputs.values(), *outputs)}.values(),
-        *traced.scalars.values(),
-    ]
-    text = te.create_prim_func(arguments).script()
-    if traced.gradients:
-        return text
-    slots = [gradient_slot(name) for name in variant.gradients]
-    derived = [store for store in program.stores if store.buffer.name in slots]
-    return "\n".join([text, "", "# Derived:", *formulas(derived)])
+    calls = traced.recording.hand_written[-1:] if "gradient" in operator._parts else []
+    written = (t for call in calls for t in (*call.upstreams, *call.gradients))
+    tensors = (*traced.inputs.values(), *traced.results, *written)
+    unique = {(tensor.op, tensor.value_index): tensor for tensor in tensors}
+    sizes = [variable for variable, _ in traced.recording.sizes]
+    return te.create_prim_func([*unique.values(), *traced.scalars.values(), *sizes]).script()
+
+
+def after_passes(operator: Declared[...], job: Job) -> str:
+    """Return the function as it is declared, and after each pass that changes it."""
+    read = declaration(operator._signature, operator._parts, job.variant, waits=not job.is_cuda)
+    lines = ["# As declared:", *(last := formulas(read.function))]
+    for name, function in pipeline.run(read.function, read.goal):
+        text = formulas(function)
+        lines += (
+            ["", f"# After {name}: the same."] if text == last else ["", f"# After {name}:", *text]
+        )
+        last = text
+    return "\n".join(lines)
+
+
+def _choices(job: Job) -> list[Choice[Any]]:
+    if job.is_cuda:
+        return choose(job.program(), cuda.RULES, knobs=job.knobs)
+    return choose(job.program(), RULES, llvm_codegen.machine_for(job), knobs=job.knobs)
 
 
 def scheduled(job: Job) -> str:
     """Return the rules in order, each with its condition, and then their loops."""
-    traced = job.program()
-    choices: list[Choice[Any]]
+    choices = _choices(job)
     if job.is_cuda:
-        choices = choose(traced, cuda.RULES, knobs=job.knobs)
         functions = list(kernels(choices, job.knobs.known)[0].values())
     else:
-        choices = choose(traced, RULES, llvm_codegen.machine_for(job), knobs=job.knobs)
-        functions = [kernel.function(traced, choices, job.knobs.known)]
+        functions = list(
+            kernel.functions("kernel", job.program(), choices, job.knobs.known).values()
+        )
     lines = ["# Of neighbouring rules for the same work, the first whose condition holds runs."]
     for (rule, condition), group in itertools.groupby(
         enumerate(choices), lambda c: (c[1].rule, c[1].condition)

@@ -17,10 +17,10 @@ from tvmops.codegen.toolchain import check_tvm
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend import sources
 from tvmops.frontend.declaration import Declared
-from tvmops.frontend.variants import allowed_types
 from tvmops.ops import BUILT_IN
 from tvmops.runtime.arrays import MOST_AXES
 from tvmops.runtime.bundle import load
+from tvmops.runtime.coherence import allowed_types
 from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import checked

@@ -16,12 +16,15 @@ from tvmops.codegen.toolchain import import_tvm
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.bundling import levels_of, possible
 from tvmops.frontend.workload import Workload
+from tvmops.runtime.plan import scalars_of
 from tvmops.runtime.variant import plain_variant
 from tvmops.tune.subjects import call_of
 
 
 class Stage(StrEnum):
+    plan = "plan"
     te = "te"
+    passes = "passes"
     schedule = "schedule"
     source = "source"
 
@@ -40,8 +43,12 @@ def show(
         ),
     ] = "native",
     stage: Annotated[
-        Stage, typer.Option(help="The declaration's loops, the rules and their loops, or the code.")
-    ] = Stage.te,
+        Stage,
+        typer.Option(
+            help="The formulas and their plan, the declaration's loops, the formulas after each "
+            "pass, the rules and their loops, or the code."
+        ),
+    ] = Stage.plan,
     dtype: Annotated[
         str, typer.Option("--dtype", metavar="T", help="The first input's type.")
     ] = "float32",
@@ -50,7 +57,11 @@ def show(
     wrts: selection.Wrts = None,
     shape: Annotated[
         str | None,
-        typer.Option("--shape", metavar="512x50257", help="Show the tuned kernel for this shape."),
+        typer.Option(
+            "--shape",
+            metavar="512x50257",
+            help="Show the plan, and the tuned kernel, for this shape.",
+        ),
     ] = None,
     log_dir: selection.LogFolder = None,
 ) -> None:
@@ -72,11 +83,15 @@ def show(
     ordered = tuple(name for name in operator._names if name in wanted)
     (variant,) = possible(operator, [replace(variant, gradients=ordered)])
     level = levels_of(target)[0]
-    folders, record = selection.log_folders(log_dir), None
+    folders, record, scalars = selection.log_folders(log_dir), None, None
     if shape:
         selection.check_shape(signature, shape, options.get("axis", -1))
         (work,) = described(operator, [shape], [dtype], extra, options, "cpu")
-        subject = call_of(operator, work, variant.gradients, level).subject
+        call = call_of(operator, work, variant.gradients, level)
+        subject, scalars = (
+            call.subject,
+            scalars_of(signature, call.request.sizes, call.request.options),
+        )
         variant = subject.variant
         record = lookup.best(
             signature.name, operator._identity, level, variant, subject.extent, folders
@@ -98,6 +113,8 @@ def show(
                 print(f"{comment} Record {old.name} is stale: the declaration has changed since.")
     print(
         {
+            Stage.plan: lambda job: listings.summary(job, scalars),
+            Stage.passes: lambda job: listings.after_passes(operator, job),
             Stage.te: lambda job: listings.declared(operator, job.variant),
             Stage.schedule: listings.scheduled,
             Stage.source: listings.assembly,

@@ -26,7 +26,7 @@ from tvmops.frontend.declaration import Declared
 from tvmops.frontend.workload import Workload
 from tvmops.runtime.cuda.gpu import PORTABLE
 from tvmops.tune.job import Progress, Tuner
-from tvmops.tune.stations import open_stations
+from tvmops.tune.runners import open_runner
 from tvmops.tune.subjects import call_of
 
 UNSTEADY = 1.5  # A mean that is this many times the median comes from stalls.
@@ -83,8 +83,8 @@ def tune(
     device = ("cuda" if levels[0].startswith(PORTABLE) else "cpu") if levels else None
     folder, done = log_dir or logs.own_folder(), []
 
-    with Compilers() as compilers, open_stations(tracker, key, device) as stations:
-        host = stations.host.target
+    with Compilers() as compilers, open_runner(tracker, key, device) as runner:
+        host = runner.host.target
         if target not in (None, "cpu", "native", PORTABLE, host):
             raise UnavailableError(
                 f"--target: the value is {target}, but the host that measures is {host}. Leave it "
@@ -98,7 +98,7 @@ def tune(
         import_tvm(without_torch=True)
         with status() as show:
             report = functools.partial(_report, show, deadline)
-            tuners = {call: Tuner(call, stations, compilers, folder, report) for call in calls}
+            tuners = {call: Tuner(call, runner, compilers, folder, report) for call in calls}
             waiting = sorted(calls, key=lambda call: tuners[call].has_result)
             while waiting:
                 weights = [2 if call.subject.variant.gradients else 1 for call in waiting]

@@ -6,7 +6,7 @@ from pathlib import Path
 import tvm
 
 from tvmops.codegen import nvcc
-from tvmops.codegen.cuda_printer import cuda_c
+from tvmops.codegen.cuda_printer import cuda_c, with_launch_bounds
 from tvmops.codegen.jobs import Job
 from tvmops.ir.program import Program
 from tvmops.runtime.cuda.gpu import EMULATED
@@ -28,15 +28,12 @@ def source(traced: Program, knobs: Knobs | None = None) -> tuple[str, Descriptio
     functions, description = kernels(choose(traced, RULES, knobs=knobs), knobs.known)
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     attributes = {"target": target, "calling_conv": _KERNEL_LAUNCH}
-    module = tvm.IRModule(
-        {name: f.with_attr({**attributes, "global_symbol": name}) for name, f in functions.items()}
-    )
-    text = cuda_c(module, target)
-    # TVM's preamble is left out: device.h has all that the kernels use, and compiles faster.
-    text = text[text.index('extern "C" __global__') :]
+    module = tvm.IRModule()
     # Without the 1, nvcc spills registers in the hope of fitting more blocks on a multiprocessor.
-    text = text.replace("__global__ void", f"__global__ void __launch_bounds__({MOST_THREADS}, 1)")
-    return _PRIMITIVES.read_text() + text, description
+    for name, function in functions.items():
+        kernel = with_launch_bounds(function, MOST_THREADS, fewest_blocks=1)
+        module[name] = kernel.with_attr({**attributes, "global_symbol": name})
+    return cuda_c(module, target, _PRIMITIVES.read_text()), description
 
 
 def write(job: Job, path: Path) -> None:

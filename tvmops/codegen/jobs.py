@@ -3,7 +3,7 @@
 import hashlib
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -64,9 +64,9 @@ class Job:
 
     @property
     def served(self) -> Variant:
-        """The variant with what its trace tells a caller."""
-        traced = isinstance(self.operator, Traced) and self.operator.program
-        return replace(self.variant, outline=traced.outline) if traced else self.variant
+        """The variant with what a caller must know of its kernel."""
+        spec = self.operator.program.spec if isinstance(self.operator, Traced) else None
+        return self.variant.compiled(self.operator._signature, spec)
 
     @property
     def knobs(self) -> Knobs:

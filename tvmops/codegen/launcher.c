@@ -12,9 +12,10 @@
 #endif
 
 enum { NO_MEMORY = -1 };
+enum { PLAN = -1, COUNT = -2 };  // The same as in schedules/cpu/kernel.py.
 enum {
   MAX_THREADS = 1024,
-  PLAN_WORDS = 1024,  // The same as in schedules/cpu/kernel.py.
+  STACK_WORDS = 512,
   CACHE_LINE = 64,
   STACK_BYTES = 8192,
   // Elements that repay one more thread: from OpenMP's pool, and started for this step alone.
@@ -25,18 +26,22 @@ enum {
   RUNS_PER_THREAD = 8,
 };
 
-// Runs tasks [begin, end) of one step. Step -1 writes the plan to `table` instead, for `thread`
-// threads: the counts of temporaries and steps, each temporary's bytes, and each step's tasks
-// and elements. For other steps `table` holds the temporaries' addresses.
-typedef int32_t (*Kernel)(const void* arguments, int64_t* table, int64_t step, int64_t begin,
+// Runs tasks [begin, end) of one body, where `table` holds the addresses of its temporaries. Two
+// bodies write to `table` instead. COUNT gives the numbers of such addresses and of steps. PLAN
+// gives, for `thread` threads, the bytes of working memory, each address as an offset into that,
+// and each Step.
+typedef int32_t (*Kernel)(const void* arguments, int64_t* table, int64_t body, int64_t begin,
                           int64_t end, int64_t thread);
+typedef struct {
+  int64_t tasks, elements, body, first_address;
+} Step;
 typedef void (*Parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
 typedef struct {
   Kernel kernel;
   const void* arguments;
   int64_t* table;
-  int64_t step, tasks, run;
+  int64_t body, tasks, run;
   _Atomic int64_t next_task, next_thread;
 } Job;
 
@@ -57,7 +62,7 @@ static void work(void* data) {
   int64_t thread = atomic_fetch_add(&job->next_thread, 1);
   for (int64_t begin; (begin = atomic_fetch_add(&job->next_task, job->run)) < job->tasks;) {
     int64_t end = least(begin + job->run, job->tasks);
-    job->kernel(job->arguments, job->table, job->step, begin, end, thread);
+    job->kernel(job->arguments, job->table, job->body, begin, end, thread);
   }
 #ifdef __x86_64__
   _mm_setcsr(mode);
@@ -106,31 +111,36 @@ static void run_step(Job* job, int64_t elements, int threads, Parallel parallel)
   while (started) pthread_join(helpers[--started], NULL);
 }
 
-// Returns 0, NO_MEMORY, or the positive number by which the kernel reports bad data.
-int64_t tvmops_run(Kernel kernel, const void* arguments, int threads, Parallel parallel) {
-  int64_t plan[PLAN_WORDS];
-  kernel(arguments, plan, -1, 0, 0, threads);
-  int64_t temporaries = plan[0], steps = plan[1], *table = plan + 2, bytes = 0;
-  for (int64_t i = 0; i < temporaries; ++i) {
-    int64_t offset = bytes;
-    bytes += (table[i] + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
-    table[i] = offset;
-  }
+static int64_t run_plan(Kernel kernel, const void* arguments, int64_t* plan, int64_t addresses,
+                        int64_t steps, int threads, Parallel parallel) {
+  int64_t bytes = plan[0], *table = plan + 1;
   _Alignas(CACHE_LINE) char small[STACK_BYTES];
   char* heap = NULL;
-  if (bytes >= STACK_BYTES && !(heap = malloc(bytes + CACHE_LINE))) return NO_MEMORY;
+  if (bytes >= STACK_BYTES && !(heap = malloc(bytes + 2 * CACHE_LINE))) return NO_MEMORY;
   char* memory = heap ? heap + -(uintptr_t)heap % CACHE_LINE : small;
-  for (int64_t i = 0; i < temporaries; ++i) table[i] += (int64_t)memory;
+  for (int64_t i = 0; i < addresses; ++i) table[i] += (int64_t)memory;
 
-  // The first temporary holds the fault. The kernel fills it before it writes any result.
+  // The memory starts with the fault. The kernel fills it before it writes any result.
   volatile int64_t* faults = (int64_t*)memory;
   *faults = 0;
-  const int64_t* counts = table + temporaries;
-  for (int64_t step = 0; step < steps && *faults <= 0; ++step) {
-    Job job = {kernel, arguments, table, step, counts[2 * step]};
-    if (job.tasks > 0) run_step(&job, counts[2 * step + 1], threads, parallel);
+  for (const Step* step = (Step*)(table + addresses); steps-- && *faults <= 0; ++step) {
+    Job job = {kernel, arguments, table + step->first_address, step->body, step->tasks};
+    if (job.tasks > 0) run_step(&job, step->elements, threads, parallel);
   }
   int64_t status = *faults > 0 ? *faults : 0;
   free(heap);
+  return status;
+}
+
+// Returns 0, NO_MEMORY, or the positive number by which the kernel reports bad data.
+int64_t tvmops_run(Kernel kernel, const void* arguments, int threads, Parallel parallel) {
+  int64_t small[STACK_WORDS], *plan = small;
+  kernel(arguments, small, COUNT, 0, 0, threads);
+  int64_t addresses = small[0], steps = small[1];
+  size_t bytes = (1 + addresses) * sizeof *plan + steps * sizeof(Step);
+  if (bytes > sizeof small && !(plan = malloc(bytes))) return NO_MEMORY;
+  kernel(arguments, plan, PLAN, 0, 0, threads);
+  int64_t status = run_plan(kernel, arguments, plan, addresses, steps, threads, parallel);
+  if (plan != small) free(plan);
   return status;
 }

@@ -1,5 +1,6 @@
 """Schedules a variant for one instruction-set level, and has TVM's LLVM back end compile it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -36,13 +37,12 @@ def compiled(job: Job) -> Any:
     """Return TVM's module of machine code for a job."""
     traced, knobs = job.program(), job.knobs
     choices = choose(traced, RULES, machine_for(job), knobs=knobs)
-    function = kernel.function(traced, choices, knobs.known)
-    return machine_code(function, job.symbol, job.level)
+    return machine_code(kernel.functions(job.symbol, traced, choices, knobs.known), job.level)
 
 
-def machine_code(function: Any, symbol: str, level: str) -> Any:
-    """Compile a low-level function as it is, so that it keeps its plain C interface."""
+def machine_code(functions: Mapping[str, Any], level: str) -> Any:
+    """Compile low-level functions as they are, so that they keep their plain C interface."""
     processor = {"mcpu": level} if level in X86_LEVELS else {}
     target = tvm.target.Target({"kind": "llvm", **processor, **_LLVM})
-    module = tvm.IRModule({symbol: function.with_attr({"global_symbol": symbol, "target": target})})
-    return tvm.get_global_func("target.build.llvm")(module, target)
+    named = {n: f.with_attr({"global_symbol": n, "target": target}) for n, f in functions.items()}
+    return tvm.get_global_func("target.build.llvm")(tvm.IRModule(named), target)

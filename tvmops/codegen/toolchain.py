@@ -138,6 +138,7 @@ def link(subject: str, objects: Sequence[Path], library: Path) -> None:
         "-fPIC",
         "-pthread",
         "-s",
+        "-Wl,-Bsymbolic",  # A kernel calls its own steps, whatever else is loaded.
     ]
     command += [str(_LAUNCHER), *map(str, objects), "-lm", "-o", str(library)]
     done = run_tool(command)

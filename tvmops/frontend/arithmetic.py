@@ -2,64 +2,40 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tvmops.errors import UnsupportedError
-from tvmops.frontend import stable_forms
 from tvmops.ir.graph import (
-    BOOL,
-    GAP,
     Node,
     apply,
     cast,
     const,
     intern,
     is_natural,
+    maximum,
+    minimum,
     select,
     substitute,
     walk,
 )
-from tvmops.runtime.dtypes import FLOATS, INDEX
-from tvmops.transforms.derivatives import DERIVATIVES
+from tvmops.ir.indexing import divided
+from tvmops.ir.operations import MATH
+from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX
 
 _WIDTHS = (BOOL, INDEX, "float32", "float64")
-_SMALL_POWERS = range(-4, 9)  # These are multiplied out.
 _FAR = 2.0**63
 
 
-def _quotient(op: str, a: Node, b: Node) -> Node:
-    """Divide toward zero. An integer divisor of 0 gives 0, as in NumPy, and no trap."""
-    if a.dtype != INDEX:
-        return apply("fmod", a, b) if op == "mod" else stable_forms.quotient(a, b)
-    if b.op == "const" and b.data > 0:
-        return apply(op, a, b)
-    traps = b.equals(0) | b.equals(-1)
-    return select(traps, a * b if op == "div" else 0, apply(op, a, select(traps, 1, b)))
+def _division(op: str) -> Callable[[Node, Node], Node]:
+    def divide(a: Node, b: Node) -> Node:
+        if a.dtype != INDEX:
+            return apply("fmod" if op.endswith("mod") else "div", a, b)
+        # It stays whole, so that an index can be inverted, and loaded as a vector.
+        if op.startswith("floor") or (is_natural(a) and is_natural(b)):
+            return apply("floor" + op.removeprefix("floor"), a, b)
+        return divided(op, a, b)
 
-
-def _floored(op: str, a: Node, b: Node) -> Node:
-    plain, rest = _quotient(op, a, b), _quotient("mod", a, b)
-    if is_natural(a) and is_natural(b):
-        return plain
-    over = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
-    return select(over, plain - 1 if op == "div" else plain + b, plain)
-
-
-def _difference(a: Node, b: Node) -> Node:
-    if a is const(1, b.dtype):
-        return stable_forms.one_less(b)
-    below_peak = b.op == "amax" and b.args[0] is a and "float" in a.dtype
-    return apply(GAP, a - b) if below_peak else a - b
-
-
-def _power(x: Node, exponent: Node) -> Node:
-    if exponent.op != "const" or exponent.data not in _SMALL_POWERS:
-        return apply("pow", x, exponent)
-    count = int(exponent.data)
-    if count < 0:
-        return _power(1 / x, const(-count, x.dtype))
-    if count == 0:
-        return const(1, x.dtype)
-    half = _power(x, const(count // 2, x.dtype))
-    return half * half * x if count % 2 else half * half
+    return divide
 
 
 def _plain(op: str) -> Callable[..., Node]:
@@ -67,27 +43,23 @@ def _plain(op: str) -> Callable[..., Node]:
 
 
 _OPERATIONS: dict[str, Callable[..., Node]] = {
-    **{name: _plain(name.lower()) for name in ("Add", "Mul", "Min", "Max", "LT", "LE", "EQ", "NE")},
+    **{
+        name: _plain(name.lower())
+        for name in ("Add", "Sub", "Mul", "Min", "Max", "LT", "LE", "EQ", "NE")
+    },
     **{p + name: _plain(name.lower()) for name in ("And", "Or", "Not") for p in ("", "Bitwise")},
     "BitwiseXor": lambda a, b: (a | b) & ~(a & b),
     "LShift": lambda a, b: a << (b & 63),
     "RShift": lambda a, b: a >> (b & 63),
-    "Sub": _difference,
     "GT": lambda a, b: b < a,
     "GE": lambda a, b: b <= a,
-    "Div": lambda a, b: _quotient("div", a, b),
-    "Mod": lambda a, b: _quotient("mod", a, b),
-    "FloorDiv": lambda a, b: _floored("div", a, b),
-    "FloorMod": lambda a, b: _floored("mod", a, b),
+    **{name: _division(name.lower()) for name in ("Div", "Mod", "FloorDiv", "FloorMod")},
 }
 _LOGIC = ("And", "Or", "Not", "BitwiseAnd", "BitwiseOr", "BitwiseNot", "BitwiseXor")
 FUNCTIONS: dict[str, Callable[..., Node]] = {
-    **{name: _plain(name) for name in (*DERIVATIVES, "isnan", "nextafter")},
+    **{name: _plain(name) for name in (*MATH, "isnan")},
     "fabs": _plain("abs"),
     "nearbyint": _plain("round"),
-    "log": stable_forms.logarithm,
-    "log1p": stable_forms.log1p,
-    "pow": _power,
     "ldexp": lambda x, n: x * apply("exp2", n),
 }
 
@@ -127,6 +99,18 @@ def converted(value: Node, written: str, dtype: str) -> Node:
     if written == "int32" and value.dtype != BOOL:
         return _wrapped(cast(value, INDEX))
     return cast(value, dtype)
+
+
+def stored(value: Node, dtype: str, real: str) -> Node:
+    """Return what a result of this type keeps of a value. Integers saturate, and NaN gives 0."""
+    if dtype in FLOATS:
+        return converted(value, dtype, dtype if dtype == "float64" else real)
+    limits = np.iinfo(dtype)
+    if "float" not in value.dtype:
+        return minimum(maximum(cast(value, INDEX), limits.min), limits.max)
+    inside = select(apply("isnan", value), 0, minimum(maximum(value, limits.min), limits.max))
+    # In float32, the largest int32 rounds up.
+    return minimum(cast(inside, INDEX), limits.max) if limits.bits == 32 else cast(inside, INDEX)
 
 
 def _wrapped(value: Node) -> Node:

@@ -13,6 +13,7 @@ from tvmops.errors import Error, InvalidArgumentError, NoGradientError
 from tvmops.frontend.declaration import Declared, UserOperator
 from tvmops.frontend.variants import variants
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
+from tvmops.runtime.options import checked
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
 from tvmops.runtime.variant import Variant
 
@@ -58,12 +59,20 @@ def plan(
         for variant in possible(
             operator, variants(operator._signature, dtype, extra or {}, settings or {})
         )
+        if _is_reached(operator, variant)
         for level in levels
     ]
     for name, values in (settings or {}).items():
         for value in values:
             _check_included(operators, jobs, name, value)
     return jobs
+
+
+def _is_reached(operator: Declared[...], variant: Variant) -> bool:
+    """No call asks for a wide upstream unless a result has the leader's type."""
+    if not variant.wide_upstream:
+        return True
+    return any(r.dtype == variant.dtype for r in operator._spec(variant, lambda: None).results)
 
 
 def tuned(
@@ -93,14 +102,23 @@ def _identity_if_served(operator: Declared[...], held: Sequence[Variant], varian
 def _check_included(
     operators: Sequence[Declared[...]], jobs: Sequence[Job], name: str, value: Any
 ) -> None:
-    """Raise the body's own error if it refuses a string that was asked for."""
-    if isinstance(value, str) and not any((name, value) in job.variant.choices for job in jobs):
-        for operator in operators:
-            signature = operator._signature
-            if any(option.name == name and option.kind == "str" for option in signature.options):
-                own = next(job.variant for job in jobs if job.name == signature.name)
-                choices = tuple((dict(own.choices) | {name: value}).items())
-                possible(operator, [replace(own, choices=choices)])
+    """Raise the body's own error if it refuses a choice that was asked for."""
+    lacking = []
+    for operator in operators:
+        signature = operator._signature
+        held = [job.variant for job in jobs if job.name == signature.name]
+        for option in (o for o in signature.options if o.name == name and o.is_choice):
+            try:
+                choice = checked(signature.name, option, value)
+            except InvalidArgumentError:  # It is for another operator's option.
+                continue
+            chosen = [repr(dict(variant.choices).get(name)) for variant in held]
+            if choice is None or option.kind == "bool" or repr(choice) in chosen:
+                return
+            choices = tuple((dict(held[0].choices) | {name: choice}).items())
+            lacking.append((operator, replace(held[0], choices=choices)))
+    for operator, variant in lacking:
+        possible(operator, [variant])
 
 
 def origin(operator: Declared[...]) -> str | None:

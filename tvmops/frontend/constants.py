@@ -6,12 +6,10 @@ handed over inside a cast to the body's type, which TE does not look into.
 """
 
 import contextlib
-import contextvars
 import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from tvm.ir.prim import _ffi_api as operators
 
 from tvmops.errors import UnsupportedError
 from tvmops.frontend.arithmetic import FUNCTIONS
+from tvmops.frontend.recording import Recording, check_stages, current, recorded
 
 _COMPARISONS = ("_OpEQ", "_OpNE", "_OpLT", "_OpLE", "_OpGT", "_OpGE")
 # Where TE's Python layer passes operands to C++.
@@ -36,29 +35,15 @@ _DOORS = {
 _NARROW = ("float32", "float16", "bfloat16", "int32")
 
 
-@dataclass
-class _Trace:
-    """The body's type, and the int32 expressions that it has used."""
-
-    real: str
-    integers: list[weakref.ref[Any]] = field(default_factory=list)
-
-
-_trace: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("trace", default=None)
-
-
 def is_tracing() -> bool:
-    return _trace.get() is not None
+    return current() is not None
 
 
 @contextlib.contextmanager
-def kept_exact(real: str) -> Iterator[None]:
-    """Run TE code whose arithmetic has this type."""
-    token = _trace.set(trace := _Trace(real))
-    try:
+def kept_exact(trace: Recording) -> Iterator[None]:
+    """Run TE code, whose arithmetic has the recording's type."""
+    with recorded(trace):
         yield
-    finally:
-        _trace.reset(token)
     # What the body has made is gone by now, unless it is in a cycle. The rest came from outside.
     if any(held() is not None for held in trace.integers):
         gc.collect()
@@ -90,7 +75,7 @@ def _number(value: Any) -> Any:
     return value if kind in ("int", "float") else None
 
 
-def _guarded(trace: _Trace, operands: Any) -> list[Any]:
+def _guarded(trace: Recording, operands: Any) -> list[Any]:
     kinds, numbers = list(map(_type_of, operands)), list(map(_number, operands))
     trace.integers += [
         weakref.ref(operand)
@@ -108,15 +93,17 @@ def _guarded(trace: _Trace, operands: Any) -> list[Any]:
     return result
 
 
-def _door(trace: _Trace, plain: Any, *operands: Any) -> Any:
+def _door(trace: Recording, plain: Any, *operands: Any) -> Any:
     return plain(*_guarded(trace, operands))
 
 
-def _of_floats(trace: _Trace, plain: Any, *operands: Any) -> Any:
+def _of_floats(trace: Recording, plain: Any, *operands: Any) -> Any:
     return plain(*_guarded(trace, [*operands, 0.0])[:-1])
 
 
-def _stage_body(trace: _Trace, plain: Any, values: Any) -> Any:
+def _stage_body(trace: Recording, plain: Any, values: Any) -> Any:
+    trace.stages += 1
+    check_stages(trace.stages)
     return plain([_guarded(trace, [value])[0] for value in values])
 
 
@@ -124,13 +111,13 @@ class _DefaultType(str):
     """Marks the type that `te.const` takes when it is given none, under any name for it."""
 
 
-def _const(trace: _Trace, plain: Any, value: Any, dtype: Any = None, span: Any = None) -> Any:
+def _const(trace: Recording, plain: Any, value: Any, dtype: Any = None, span: Any = None) -> Any:
     if _type_of(value) == "float" and isinstance(dtype, _DefaultType):
         return plain(float(value), trace.real, span)
     return plain(value, dtype, span)
 
 
-def _cast(trace: _Trace, plain: Any, dtype: Any, value: Any, span: Any) -> Any:
+def _cast(trace: Recording, plain: Any, dtype: Any, value: Any, span: Any) -> Any:
     (value,) = _guarded(trace, [value])
     if str(dtype) in _NARROW and _type_of(value) == str(dtype) and _number(value) is None:
         return tirx.Cast(dtype, value)  # The kernel may hold the value in a wider type.
@@ -139,7 +126,7 @@ def _cast(trace: _Trace, plain: Any, dtype: Any, value: Any, span: Any) -> Any:
     return plain(dtype, value, span)
 
 
-def _math(trace: _Trace, plain: Any, dtype: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+def _math(trace: Recording, plain: Any, dtype: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
     """TE gives sqrt(2) the type of its operand, and would later cut it to an integer."""
     is_math = str(name).removeprefix("tirx.") in FUNCTIONS
     return plain(trace.real if is_math and "int" in str(dtype) else dtype, name, *args, **kwargs)
@@ -150,7 +137,7 @@ def _intercept(module: Any, name: str, handler: Callable[..., Any]) -> None:
 
     @functools.wraps(plain)
     def during_a_trace(*args: Any, **kwargs: Any) -> Any:
-        trace = _trace.get()
+        trace = current()
         return handler(trace, plain, *args, **kwargs) if trace else plain(*args, **kwargs)
 
     setattr(module, name, during_a_trace)

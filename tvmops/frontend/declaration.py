@@ -13,7 +13,9 @@ from tvmops.errors import Error, InvalidArgumentError, UnsupportedError
 from tvmops.frontend.parameters import check_gradient, signature_of
 from tvmops.frontend.snapshot import snapshot
 from tvmops.ir.program import Program
+from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.differentiable import Arrays, Options
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.processor import runnable_levels
@@ -60,6 +62,12 @@ class Declared(Operator[P]):
 
         return program(self._signature, self._parts, variant, waits)
 
+    def _composed(self, tensors: Arrays, options: Options, head: Arrays = ()) -> Any:
+        from tvmops.frontend import compose
+
+        first = compose.linear(tensors[0], *head) if head else tensors[0]
+        return compose.called(self._signature, self._parts, [first, *tensors[1:]], options)
+
     def gradient(self, function: F) -> F:
         """Give the gradient by hand, in place of the derived one.
 
@@ -101,9 +109,9 @@ class UserOperator(Declared[P]):
         return snapshot(self._parts["body"], self._parts.get("gradient"))
 
     def _fingerprint(self) -> Hashable:
-        return self._version() or self._mark()
+        return self._version() or self.cache_key()
 
-    def _mark(self) -> str:
+    def cache_key(self) -> str:
         signature = self._signature
         plain = plain_variant(signature, "float32", {}, {})
         full = plain_variant(signature, "float32", dict.fromkeys(self._names), {})
@@ -115,12 +123,15 @@ class UserOperator(Declared[P]):
     def _source(self, variant: Variant, waits: bool) -> Source:
         return Traced.of(self._signature, self._program(variant, waits))
 
-    def _outlined(self, variant: Variant, gpu: Callable[[], Gpu | None]) -> Variant:
-        return replace(variant, outline=self._program(variant).outline)
+    def _spec(self, variant: Variant, gpu: Callable[[], Gpu | None]) -> CallSpec:
+        return self._program(variant).spec
+
+    def _may_return_tuple(self) -> bool:
+        return True
 
     def _identity(self, variant: Variant) -> str:
         try:
-            return self._program(variant).digest()[:16]
+            return self._program(variant).identity
         except (Error, KeyError):  # A record's variant may be one that it no longer has.
             return ""
 
@@ -145,10 +156,12 @@ def operator(*bare: Any, **shapes: str) -> Callable[[Callable[P, Any]], Declared
 
     Each array parameter gets a shape string that names its axes, such as `x="*rows cols"`. Equal
     names must have equal sizes. `*rows` is any number of axes, which the body sees as one and the
-    result gets back. `"int *rows"` is an integer input. An input whose default is None is optional.
+    result gets back. `"int *rows"` is an input of integers, and `"bool *rows"` a mask. An input
+    whose default is None is optional. The body returns one tensor, or a tuple of them.
 
     A keyword's type is its annotation, else that of its default. A float or int is a run-time
-    value. A bool, a str, or None in place of a number or an input, selects a variant.
+    value. A bool, a str, a `tvmops.Static` value, or None in place of a number or an input,
+    selects a variant.
     """
     if bare:
         raise InvalidArgumentError(

@@ -1,93 +1,196 @@
-"""Turns a variant's trace into its program: inlined, differentiated and checked."""
+"""Turns a variant's trace into a function, and that into its program."""
 
+import functools
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tvmops.errors import UnsupportedError
-from tvmops.frontend.inline import Inliner
 from tvmops.frontend.mistakes import explained
-from tvmops.frontend.trace import Trace, trace
-from tvmops.ir.graph import Buffer, Node, Store, argument, axes_of, cast, const, load, reduce
-from tvmops.ir.program import Program, formula
-from tvmops.ir.stages import unmarked
-from tvmops.passes import bounds
-from tvmops.runtime.signature import RESULT, TOTAL, UPSTREAM, Signature, gradient_slot, size_slot
-from tvmops.runtime.variant import Outline, StageSize, Variant
-from tvmops.transforms import vjp
+from tvmops.frontend.reader import Reader
+from tvmops.frontend.recording import STORED_AS, UNROUNDED
+from tvmops.frontend.trace import trace
+from tvmops.ir.function import Check, Function, Stage
+from tvmops.ir.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    Stride,
+    argument,
+    axes_of,
+    const,
+    in_range,
+    load,
+    walk,
+)
+from tvmops.ir.program import Program, formula, structure
+from tvmops.passes import fuse, pipeline
+from tvmops.passes.pipeline import Goal
+from tvmops.runtime.call_spec import CallSpec, ResultSpec
+from tvmops.runtime.dtypes import FLOATS, INDEX, upstream_type
+from tvmops.runtime.faults import LARGEST_PROBABILITY
+from tvmops.runtime.parameters import (
+    given_slot,
+    layout_parameters,
+    parameters,
+    result_slot,
+    step_slot,
+    upstream_slot,
+)
+from tvmops.runtime.signature import TOTAL, Input, Signature, gradient_slot, size_slot
+from tvmops.runtime.variant import Variant
+from tvmops.transforms.adjoint import Adjoint
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One variant as it was read. Two that give the same program are equal."""
+
+    signature: Signature
+    structure: str
+    key: str
+    function: Function = field(compare=False)
+    goal: Goal = field(compare=False)
+    spec: CallSpec = field(compare=False)  # What is known of it before the passes.
 
 
 def program(
-    signature: Signature, parts: Mapping[str, Any], variant: Variant, waits: bool = True
+    signature: Signature,
+    parts: Mapping[str, Any],
+    variant: Variant,
+    waits: bool = True,
+    rounds: bool = True,
 ) -> Program:
-    """Return a variant's program. Unless the call `waits` for it, bad data gives NaN."""
+    """Return a variant's program. Unless the call `waits` for it, bad data gives NaN.
+
+    Without `rounds`, no value is rounded to a narrower float.
+    """
     with explained(signature.name):
-        traced = trace(signature, parts, variant)
-        inliner = Inliner(variant.compute_type)
-        stores, buffers = _stores(signature, variant, traced, inliner)
-        sizes = {argument(size_slot(axis)): axis for axis in signature.axes}
-        shape = tuple(sizes.get(size) or formula(size) for size in stores[0].buffer.shape)
-        outline = None
-        if signature.is_loss:
-            found = bounds.of_loss(signature, buffers, variant.compute_type)
-        else:
-            axes = {buffers[name]: names for name, names in traced.axes.items()}
-            axes[buffers[UPSTREAM]] = ("",) * len(shape)  # Its axes may have no names.
-            # A derived gradient uses no element that the result does not.
-            found, checked = bounds.of_indices(stores if traced.gradients else stores[:1], axes)
-            extents = tuple(
-                StageSize(stage, formula(size)) for size, stage in inliner.extents.items()
-            )
-            dtype: Any = stores[0].buffer.dtype
-            outline = Outline(shape, tuple(checked), extents, None if "float" in dtype else dtype)
-    if not waits:
-        stores = [bounds.poisoned(store, found) for store in stores]
-    if signature.is_loss:
-        total = reduce("sum", stores[0].value, *stores[0].axes)
-        stores.insert(1, Store(Buffer(TOTAL, total.dtype, ()), (), total))
-    plain, reads = unmarked([*stores, *(bounds.reported(found) if waits else ())])
-    return Program(signature.slots, plain, outline, reads)
+        return _lowered(declaration(signature, parts, variant, waits, rounds))
 
 
-def _stores(
-    signature: Signature, variant: Variant, traced: Trace, inliner: Inliner
-) -> tuple[list[Store], dict[str, Buffer]]:
-    """Return the stores of the result and then the gradients, and the inputs by name."""
-    real, types = variant.compute_type, dict(variant.types)
-    for slot, variable in traced.scalars.items():
-        fixed = slot.startswith("#") and slot[1:].isdigit()
-        node = const(int(slot[1:])) if fixed else argument(slot, inliner.dtype(variable))
-        inliner.variables[variable] = node
+@functools.lru_cache(64)  # A body that may have changed is traced again at each call.
+def _lowered(declared: Declaration) -> Program:
+    after = dict(pipeline.run(declared.function, declared.goal))
+    *_, function = after.values()
+    unsafe = fuse.still_needed(fuse.nests(function))
+    results = []
+    for result, stage in zip(declared.spec.results, declared.function.results, strict=True):
+        fitting = (b for b in declared.goal.axes if b.reusable and _alike(b, stage.buffer))
+        names = tuple(buffer.name for buffer in fitting if buffer not in unsafe[stage.buffer])
+        results.append(replace(result, overwrites=names))
+    bounds = tuple(check.bound for check in after["bounds"].checks if check.bound)
+    spec = replace(declared.spec, results=tuple(results), bounds=bounds)
+    rounds = any(node.op == "rounded" for node in walk(s.value for s in declared.function.stages))
+    return Program(
+        parameters(declared.signature, len(results)), function, spec, declared.structure, rounds
+    )
 
-    def buffer(slot: str, dtype: str, tensor: Any) -> Buffer:
-        shape = inliner.shape(tensor)
-        interleaved = signature.has_axis and len(shape) == 2
-        reusable = signature.is_loss and slot == signature.leader.name
-        return Buffer(slot, dtype, shape, interleaved=interleaved, reusable=reusable)
 
-    def element(tensor: Any, axes: tuple[Node, ...]) -> Node:
-        value = inliner.element(tensor, axes)
-        return value if "float" in value.dtype else cast(value, real)
+def declaration(
+    signature: Signature,
+    parts: Mapping[str, Any],
+    variant: Variant,
+    waits: bool = True,
+    rounds: bool = True,
+) -> Declaration:
+    traced, real, types = (
+        trace(signature, parts, variant),
+        variant.compute_type,
+        dict(variant.types),
+    )
+    reader = Reader(real, traced.scalars, traced.recording, rounds)
+    shapes = [reader.shape(tensor) for tensor in traced.results]
 
-    buffers = {name: buffer(name, types[name], traced.inputs[name]) for name in types}
-    buffers[UPSTREAM] = buffer(UPSTREAM, variant.upstream_type(signature), traced.result)
-    inliner.buffers = {tensor.op: buffers[slot] for slot, tensor in traced.inputs.items()}
-    axes = axes_of(inliner.shape(traced.result))
-    value = inliner.element(traced.result, axes)
-    dtype = variant.result_type(signature) if "float" in value.dtype else value.dtype
-    stores = [Store(buffer(RESULT, dtype, traced.result), axes, value)]
+    def buffer(name: str, dtype: str, shape: tuple[Node, ...]) -> Buffer:
+        return Buffer(name, dtype, shape, interleaved=signature.has_axis and len(shape) == 2)
 
-    wanted = [buffers[name] for name in variant.gradients]
-    if traced.gradients:
-        for name, tensor in traced.gradients.items():
-            if inliner.shape(tensor) != buffers[name].shape:
-                raise UnsupportedError(
-                    f"the gradient of {name} has shape {list(tensor.shape)}, but must have the "
-                    f"shape of {name}: make it with te.compute({name}.shape, ...)."
-                )
-        values = [element(traced.gradients[b.name], axes_of(b.shape)) for b in wanted]
-    elif wanted:
-        values = vjp.gradients(stores[0].value, load(buffers[UPSTREAM], axes, real), wanted)
-    for place, source in enumerate(wanted):
-        target = buffer(gradient_slot(source.name), source.dtype, traced.inputs[source.name])
-        stores.append(Store(target, axes_of(target.shape), values[place]))
-    return stores, buffers
+    inputs = {}
+    for spec in (spec for spec in signature.inputs if spec.name in types):
+        plain = buffer(spec.name, types[spec.name], reader.shape(traced.inputs[spec.name]))
+        # A loss's gradient may be written over its scores, and a user's result over any input.
+        of_user = signature.result is None and not variant.gradients and plain.shape in shapes
+        reusable = spec is signature.leader if signature.is_loss else of_user
+        inputs[spec.name] = replace(plain, reusable=reusable, strides=_strides(spec, plain))
+        reader.define(traced.inputs[spec.name], inputs[spec.name])
+
+    results, seeds = [], {}
+    for number, (tensor, shape) in enumerate(zip(traced.results, shapes, strict=True)):
+        value = reader.element(tensor, axes := axes_of(shape))
+        dtype = _result_type(
+            tensor, value, real if signature.is_loss else variant.dtype, real, rounds
+        )
+        results.append(Stage(buffer(result_slot(number), dtype, shape), axes, value))
+        held = upstream_type(dtype, variant.dtype, variant.wide_upstream)
+        upstream = replace(
+            buffer(upstream_slot(number), held, shape), step=argument(step_slot(number))
+        )
+        given = ~argument(given_slot(number)).equals(0) if len(shapes) > 1 else TRUE
+        seeds[results[-1].buffer] = Adjoint(given, (load(upstream, axes, real),))
+    function = reader.function(results)
+
+    wanted = (inputs[name] for name in variant.gradients)
+    goal = Goal(
+        real,
+        {inputs[name]: names for name, names in traced.axes.items()},
+        seeds,
+        {b: buffer(gradient_slot(b.name), b.dtype, b.shape) for b in wanted},
+        _checks_of_loss(signature, inputs, real) if signature.is_loss else None,
+        waits,
+        Buffer(TOTAL, real, ()) if signature.is_loss else None,
+    )
+    named = {argument(size_slot(axis)): axis for axis in signature.axes}
+    described = (
+        ResultSpec(
+            tuple(named.get(size) or formula(size) for size in s.buffer.shape), s.buffer.dtype
+        )
+        for s in results
+    )
+    known = CallSpec(tuple(described), traced.is_tuple, (), reader.extents(), reader.requirements())
+    key = repr(
+        (variant.types, variant.gradients, variant.wide_upstream, variant.pattern, waits, known)
+    )
+    return Declaration(signature, structure(function), key, function, goal, known)
+
+
+def _result_type(tensor: Any, value: Node, usual: str, real: str, rounds: bool) -> str:
+    tag = str(tensor.op.tag)
+    if tag.startswith(STORED_AS):
+        dtype = tag.removeprefix(STORED_AS)
+        return dtype if rounds or dtype not in FLOATS else real
+    if value.dtype not in FLOATS:
+        return value.dtype
+    return real if tag == UNROUNDED else usual
+
+
+def _alike(a: Buffer, b: Buffer) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def _strides(spec: Input, buffer: Buffer) -> tuple[Stride, ...]:
+    """Return the strides that a call gives. Inputs that broadcast, and hard labels, are dense."""
+    if len(buffer.shape) < 2 or len(buffer.shape) != len(spec.axes):
+        return ()
+    given = {(p.role, p.number): argument(p.name) for p in layout_parameters(spec)}
+    jumps = tuple((given[key], given["jump", key[1]]) for key in given if key[0] == "run")
+    leading = enumerate(spec.axes[:-1])
+    strides = (Stride(given["stride", n], jumps if axis[0] == "*" else ()) for n, axis in leading)
+    return *strides, Stride(const(1))
+
+
+def _checks_of_loss(
+    signature: Signature, inputs: Mapping[str, Buffer], real: str
+) -> tuple[Check, ...]:
+    """Check that hard labels are classes, and that probabilities are such where they are read."""
+    scores, labels = (inputs[spec.name] for spec in signature.inputs[:2])
+    row, column = axes_of(scores.shape)
+    checks, read = [], TRUE
+    if labels.dtype == INDEX:
+        column = load(labels, (row,))
+        kept, valid = ~column.equals(argument("ignore_index")), in_range(column, scores.shape[1])
+        checks.append(Check(kept & ~valid, row, 1))
+        read = kept & valid
+    if signature.inputs[0].probabilities:
+        p = load(scores, (row, column), real)
+        bad = read & ((p < 0) | (p > LARGEST_PROBABILITY))
+        checks.append(Check(bad, row * scores.shape[1] + column, 0))
+    return tuple(checks)

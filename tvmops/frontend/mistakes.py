@@ -15,6 +15,7 @@ from tvm import te, tirx
 
 from tvmops.errors import Error, InvalidArgumentError, UnsupportedError
 from tvmops.frontend.constants import is_tracing, kept_exact
+from tvmops.frontend.recording import Recording
 
 _LIBRARIES = tuple(f"{Path(m.__file__ or '').parent}/" for m in (tvm, np, sys.modules["tvm_ffi"]))
 _COMPILER = f"{Path(__file__).parent}/"
@@ -85,12 +86,12 @@ def explained(operator: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def users_code(real: str) -> Iterator[None]:
-    """Run a declaration's own Python, for this compute type."""
+def users_code(recording: Recording) -> Iterator[None]:
+    """Run a declaration's own Python."""
     with _closing:
         _close_traps()
     try:
-        with kept_exact(real):
+        with kept_exact(recording):
             yield
     except (Error, RecursionError):
         raise

@@ -1,9 +1,10 @@
 """Reads a declaration's signature from its Python function and its shape strings."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from tvmops.runtime.arrays import MOST_AXES
 from tvmops.runtime.coherence import is_axis
 from tvmops.runtime.options import checked
 from tvmops.runtime.signature import Input, Option, Signature
+
+T = TypeVar("T")
+_STATIC = "tvmops.Static"
+# Marks an option that is a Python value in the body. To a type checker it is the plain type.
+Static: TypeAlias = Annotated[T, _STATIC]
 
 _RESERVED = ("wrt", "upstream", "out")
 _KINDS = ("float", "int", "bool", "str")
@@ -74,7 +80,7 @@ def check_gradient(signature: Signature, function: Callable[..., Any]) -> None:
 
 def _parsed(operator: str, name: str, text: str) -> dict[str, Any]:
     words = text.split()
-    kind = words.pop(0) if words[:1] == ["int"] else "float"
+    kind = words.pop(0) if words[:1] in (["int"], ["bool"]) else "float"
     if len(words) > MOST_AXES:
         raise InvalidArgumentError(
             f"{operator}: the shape string of {name} has {len(words)} axes, but an array may have "
@@ -111,29 +117,55 @@ def _option(body: Any, parameter: inspect.Parameter, fields: dict[str, Any]) -> 
     name, required = parameter.name, parameter.default is parameter.empty
     default = None if required else parameter.default
     default = default.item() if isinstance(default, np.generic) else default
-    kinds, choices = _annotated(body, parameter.annotation)
+    annotation = _evaluated(body, parameter.annotation)
+    kinds, choices = _annotated(body, annotation)
+    static = _STATIC in kinds
+    kinds = [k for k in kinds if k != _STATIC]
     optional = "NoneType" in kinds or (default is None and not required)
     kinds = [k for k in kinds if k != "NoneType"] or [
         type(0.0 if default is None else default).__name__
     ]
     kind: Any = "float" if set(kinds) == {"int", "float"} else kinds[0]
-    if kind not in _KINDS or (len(set(kinds)) > 1 and set(kinds) != {"int", "float"}):
+    if kind not in (*_KINDS, *["tuple"] * static) or (
+        len(set(kinds)) > 1 and set(kinds) != {"int", "float"}
+    ):
         raise InvalidArgumentError(
             f"{body.__name__}: the option {name} has the type {' or '.join(kinds)}, but must be a "
-            f"float, an int, a bool or a str. For an array, give a shape string, {_EXAMPLE}."
+            f"float, an int, a bool, a str or a tvmops.Static[tuple]. For an array,"
+            f" give a shape string, {_EXAMPLE}."
         )
     option = Option(name, kind, optional=optional, required=required, choices=choices)
+    if static and kind not in ("bool", "str"):
+        option = replace(option, static=True, items=_items(annotation))
     option = replace(option, **fields)
     return option if required else replace(option, default=checked(body.__name__, option, default))
 
 
+def _evaluated(body: Any, annotation: Any) -> Any:
+    if isinstance(annotation, str):
+        with contextlib.suppress(Exception):
+            return eval(annotation, {"Literal": Literal, "Static": Static, **body.__globals__})
+    return annotation
+
+
+def _items(annotation: Any) -> tuple[Any, ...]:
+    """Return the kinds of the items of the tuple in an annotation, if they are all plain."""
+    if get_origin(annotation) is not tuple:
+        return next(filter(None, map(_items, get_args(annotation))), ())
+    kinds = ["..." if a is ... else getattr(a, "__name__", "") for a in get_args(annotation)]
+    return tuple(kinds) if set(kinds) <= {*_KINDS, "..."} else ()
+
+
 def _annotated(body: Any, annotation: Any) -> tuple[list[str], tuple[str, ...]]:
     """Return the names of the types that an annotation allows, and the strings of a Literal."""
-    if isinstance(annotation, str):
-        try:
-            annotation = eval(annotation, {"Literal": Literal, **body.__globals__})
-        except Exception:
-            return [annotation], ()
+    if isinstance(annotation := _evaluated(body, annotation), str):
+        return [annotation], ()
+    if get_origin(annotation) is Annotated:
+        plain, *marks = get_args(annotation)
+        kinds, choices = _annotated(body, Any if plain is T else plain)
+        return [*kinds, *(mark for mark in marks if mark is _STATIC)], choices
+    if tuple in (annotation, get_origin(annotation)):
+        return ["tuple"], ()
     if annotation in (inspect.Parameter.empty, Any):
         return [], ()
     if get_origin(annotation) is Literal:

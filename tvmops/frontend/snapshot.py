@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.codegen.toolchain import te, tirx
+from tvmops.runtime.operator import Operator
 
 _STEADY_PACKAGES = ("tvm", "tvmops", "math", "operator", "_operator", "functools", "itertools")
 _STEADY_BUILTINS = frozenset(
@@ -46,6 +47,8 @@ def _of(value: Any, seen: list[Any]) -> Hashable:
         return kind, *[_of(item, seen) for item in value]
     if kind is dict:
         return kind, _of(tuple(value.items()), seen)
+    if isinstance(value, Operator) and (parts := getattr(value, "_parts", None)):
+        return value._signature, _of((parts["body"], parts.get("gradient")), seen)
     if kind in (ModuleType, FunctionType, BuiltinFunctionType):
         home = value.__name__ if kind is ModuleType else value.__module__ or ""
         if home.partition(".")[0] in _STEADY_PACKAGES and not hasattr(value, "__wrapped__"):

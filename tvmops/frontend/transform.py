@@ -20,10 +20,11 @@ class Transform:
 
         transform(lambda a, b: a * te.exp(b), x, y)
 
-    A result of floats has the first array's type. The gradient is derived, and that of a broadcast
-    array is summed back to its shape. A kernel is found by what the function computes, so a fresh
-    lambda with the same body compiles nothing. A constant is part of the kernel: pass a value that
-    changes often as one more array.
+    The arrays hold floats, integers or bools, and the function may return a tuple. A result of
+    floats has the type of the first array of floats, or else float32. The gradient is derived, and
+    that of a broadcast array is summed back to its shape. A kernel is found by what the function
+    computes, so a fresh lambda with the same body compiles nothing. A constant is part of the
+    kernel: pass a value that changes often as one more array.
     """
 
     __name__ = __qualname__ = "transform"
@@ -37,10 +38,11 @@ class Transform:
     def __repr__(self) -> str:
         return "<tvmops operator transform(fn, *arrays)>"
 
-    def __call__(self, fn: Callable[..., Any], /, *arrays: Any) -> Any:
+    def __call__(self, fn: Callable[..., Any], /, *arrays: Any, out: Any = None) -> Any:
+        keywords = {} if out is None else {"out": out}
         if graphs := _tracer(arrays):
-            return graphs.call((self, fn), arrays, {})
-        return self._operator(fn, len(arrays))(*arrays)
+            return graphs.call((self, fn), arrays, keywords)
+        return self._operator(fn, len(arrays))(*arrays, **keywords)
 
     def value_and_grad(
         self,
@@ -79,7 +81,7 @@ def _tracer(arrays: tuple[Any, ...]) -> Any:
 @functools.lru_cache(256)
 def _shared(names: tuple[str, ...]) -> tuple[Signature, dict[Hashable, Plan], dict[Hashable, Any]]:
     """Functions with the same parameters share their plans, whose keys tell them apart."""
-    inputs = tuple(Input(name, ()) for name in names)
+    inputs = tuple(Input(name, (), "any") for name in names)
     return Signature("transform", "", inputs, (), broadcasts=True), {}, {}
 
 

@@ -1,15 +1,17 @@
 """Chooses the variants that a bundle holds: as few as serve every call."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.broadcasting import Pattern
-from tvmops.runtime.dtypes import FLOATS, INDEX, compute_type
-from tvmops.runtime.options import selected
-from tvmops.runtime.signature import Input, Option, Signature
-from tvmops.runtime.variant import Variant
+from tvmops.runtime.coherence import allowed_types
+from tvmops.runtime.dtypes import FLOATS, compute_type
+from tvmops.runtime.options import checked, distinct, selected
+from tvmops.runtime.signature import Option, Signature
+from tvmops.runtime.variant import Variant, usual_type
 
 Types = tuple[tuple[str, str], ...]
 
@@ -22,8 +24,8 @@ def variants(
 ) -> list[Variant]:
     """Return variants that serve every call on `dtype`, and on the `extra` types of other inputs.
 
-    `settings` gives more values of str options. Only the plainest calls get kernels without the
-    per-class tables. Others pass neutral ones.
+    `settings` gives more values of str and static options. Only the plainest calls get kernels
+    without the per-class tables. Others pass neutral ones.
     """
     real = compute_type(dtype)
     tables = tuple((spec.name, real) for spec in signature.inputs if spec.neutral)
@@ -38,7 +40,7 @@ def variants(
     for types, (given, choices), pattern in itertools.product(
         _types(signature, dtype, extra), selections, _patterns(signature)
     ):
-        gradients = tuple(name for name in differentiable if dict(types).get(name, INDEX) != INDEX)
+        gradients = tuple(name for name in differentiable if dict(types).get(name) in FLOATS)
         for held in [types + tables] if given else [types, types + tables]:
             found.append(Variant(held, given, (), choices, pattern))
             found.append(Variant(held, given, gradients, choices, pattern))
@@ -47,17 +49,13 @@ def variants(
     return list(dict.fromkeys(found))
 
 
-def allowed_types(spec: Input) -> tuple[str, ...]:
-    return {"float": FLOATS, "int": (INDEX,), "labels": (INDEX, *FLOATS)}[spec.kind]
-
-
 def _types(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]]) -> Iterator[Types]:
     """Yield the inputs' types. Other floats are all of the first's, or all of its compute type."""
     others = [s for s in signature.inputs if s is not signature.leader and not s.neutral]
     for usual in (dtype, compute_type(dtype)):
         choices: list[list[str | None]] = []
         for spec in others:
-            kinds = {"int": [INDEX], "float": [usual], "labels": [INDEX, usual]}[spec.kind]
+            kinds = [usual_type(spec, usual), *[usual] * (spec.kind == "labels")]
             more = [t for t in extra.get(spec.name, ()) if t in allowed_types(spec)]
             choices.append([*kinds, *more, *[None] * spec.optional])
         for types in itertools.product(*choices):
@@ -70,12 +68,18 @@ def _values(signature: Signature, option: Option, more: Sequence[Any]) -> list[A
     values: list[Any] = [False, True] if option.kind == "bool" else [0]
     if option.kind == "str":
         values = [v for v in (option.default, *(option.choices or more)) if isinstance(v, str)]
+    if option.static:
+        values = [] if option.default is None else [option.default]
+        for value in (value for value in more if value is not None):
+            with contextlib.suppress(InvalidArgumentError):  # It is for another operator's option.
+                values.append(checked(signature.name, option, value))
     if not (values or option.optional):
+        kind = "static" if option.static else "a str"
         raise InvalidArgumentError(
-            f"{signature.name}: {option.name} is a str with no default, so a bundle needs its "
+            f"{signature.name}: {option.name} is {kind} with no default, so a bundle needs its "
             f"values. Give each as --set {option.name}=VALUE."
         )
-    return [None] * option.optional + list(dict.fromkeys(values))
+    return [None] * option.optional + distinct(values)
 
 
 def _patterns(signature: Signature) -> list[Pattern]:

@@ -12,6 +12,8 @@ class Workload:
     `extra` maps an input to its type, or to None for the default, as `--with` does.
     `others` gives the sizes that `shape` does not, as for `make_inputs`.
     `wrt` names the gradients. The default is those of all the float inputs but labels.
+    `out` names the input that takes the result, or in a tuple each of them, with None for a new
+    array. Such a call has no gradient, and a PyTorch peer updates those tensors in place.
     `spread` is a standard deviation to which the first float input's samples are scaled.
 
     `target` is a speed-up over the fastest peer, and `peer_targets` are speed-ups over named ones.
@@ -28,11 +30,16 @@ class Workload:
     others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     gradient: bool = True
     wrt: tuple[str, ...] = ()
+    out: str | tuple[str | None, ...] | None = None
     spread: float | None = None
     device: str = "cpu"
     peer_targets: Mapping[str, float] = field(default_factory=dict)
     time_limits: Mapping[str, float] = field(default_factory=dict)
     copy_targets: tuple[float, float] | None = None
+
+    @property
+    def outs(self) -> tuple[str | None, ...]:
+        return (self.out,) if isinstance(self.out, str) else self.out or ()
 
     def without_targets(self) -> Self:
         return replace(self, target=None, peer_targets={}, time_limits={}, copy_targets=None)

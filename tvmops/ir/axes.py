@@ -2,39 +2,59 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
-from tvmops.ir.graph import FALSE, TRUE, Node, axis, cast, make, reduce, walk
+from tvmops.ir.graph import FALSE, TRUE, Node, cast, rebuilt, reduce, walk
+from tvmops.ir.indexing import canonical
 
 
-def rename(node: Node, meanings: Mapping[Node, Node]) -> Node:
-    """Replace free axes by index expressions, all at once. A reduction keeps its own apart."""
-    # One for all the reductions: in a chain of them, each holds those before it many times over.
-    done: dict[tuple[Node, frozenset[tuple[Node, Node]]], Node] = {}
+@dataclass(frozen=True)
+class _Unentered:
+    """The nodes that a renaming need not look into."""
 
-    def visit(node: Node, meanings: Mapping[Node, Node]) -> Node:
-        changes = {a: meanings[a] for a in node.axes if meanings.get(a, a) is not a}
-        if not changes or node.op == "axis":
-            return changes.get(node, node)
-        key = node, frozenset(changes.items())
-        if key not in done and node.is_reduction:
-            body, along = node.args
-            own = axis(along.extent, {b for a in node.axes for b in changes.get(a, a).axes})
-            done[key] = reduce(node.op, visit(body, {**changes, along: own}), own)
-        elif key not in done:
-            args = tuple([visit(arg, changes) for arg in node.args])
-            done[key] = make(node.op, node.dtype, args, node.data)
-        return done[key]
+    meanings: Mapping[Node, Node]
+    moved: frozenset[Node]
 
-    return visit(node, meanings)
+    def __contains__(self, node: object) -> bool:
+        assert isinstance(node, Node)
+        return node in self.meanings or node.is_reduction or not node.axes & self.moved
+
+
+def rename(
+    root: Node, meanings: Mapping[Node, Node], held: Callable[[Node], Node] | None = None
+) -> Node:
+    """Replace free axes, or indices made of them, all at once.
+
+    A reduction is never copied, since two loops might add its terms in different orders. It becomes
+    a read of the stage that `held` makes of it.
+    """
+    meanings = {old: new for old, new in meanings.items() if old is not new}
+    moved = frozenset().union(*(old.axes for old in meanings))
+    done = dict(meanings)
+
+    def renamed(node: Node) -> Node:
+        if node not in done and node.is_reduction and node.axes & moved:
+            assert held
+            done[node] = rename(held(node), meanings)
+        return done.get(node, node)
+
+    for node in walk([root], _Unentered(meanings, moved)):
+        args = tuple(map(renamed, node.args))
+        done[node] = rebuilt(node, tuple(map(canonical, args)) if node.op == "load" else args)
+    return renamed(root)
 
 
 def in_memory_order(axes: Iterable[Node], root: Node) -> list[Node]:
     """Sort axes as the largest arrays under `root` have them, the fastest moving last."""
+    wanted = set(axes)
+    if len(wanted) < 2:
+        return list(wanted)
     nodes = walk([root])
     loads = sorted((node for node in nodes if node.op == "load"), key=lambda n: -len(n.args))
-    order = walk([*(index for load in loads for index in load.args), *nodes, *axes])
-    return [node for node in order if node.op == "axis" and node in set(axes)]
+    rest = sorted(wanted, key=lambda axis: axis.order)
+    order = walk([*(index for load in loads for index in load.args), *nodes, *rest])
+    return [node for node in order if node in wanted]
 
 
 def split_test(test: Node, along: Node) -> tuple[Node, Node]:

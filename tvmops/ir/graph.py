@@ -1,29 +1,22 @@
-"""Expressions over named axes: the form in which a traced declaration is analysed and scheduled.
+"""Hash-consed expressions over named axes: equal expressions are one object.
 
-Every TE stage is inlined, and equal expressions are one object. So what two stages share is
-computed once, and the axes that a node varies along say in which loop it belongs.
+So what two stages share is computed once, and the axes that a node varies along say in which loop
+it belongs.
 """
 
 from __future__ import annotations
 
-import math
+import functools
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tvmops.runtime.dtypes import INDEX
-from tvmops.runtime.formulas import OPERATIONS
-
-BOOL = "bool"
-COMPARISONS = ("lt", "le", "eq", "ne")
-REDUCERS = {"sum": "add", "amax": "max", "amin": "min"}  # Each with the step that it repeats.
-
-# A TE stage with this tag promises to be f(x) - f(the row's maximum of x), for an increasing f.
-# It becomes a node that passes its argument on, and from which rules know that much.
-GAP = "gap"
-INSIDE = "inside"  # Passes on an index that is known to be in range.
+from tvmops.ir.operations import COMPARISONS, INSIDE, MAX_SHIFTED, MONOIDS, NONZERO
+from tvmops.runtime import formulas
+from tvmops.runtime.dtypes import BOOL, INDEX
 
 
 class Node:
@@ -43,7 +36,13 @@ class Node:
 
     @property
     def is_reduction(self) -> bool:
-        return self.op in REDUCERS
+        return self.op in MONOIDS
+
+    @functools.cached_property
+    def order(self) -> int:
+        """A key for sorting nodes, which is the same in every process."""
+        data = self.data.name if isinstance(self.data, Buffer) else self.data
+        return zlib.crc32(repr((self.op, data, [arg.order for arg in self.args])).encode())
 
     @property
     def extent(self) -> Node:
@@ -121,6 +120,14 @@ class Node:
 Operand = Node | float
 
 
+@dataclass(frozen=True)
+class Stride:
+    """Element i of an axis lies `i * step` on, plus `i // run * jump` for each of `jumps`."""
+
+    step: Node
+    jumps: tuple[tuple[Node, Node], ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """An array in memory: a kernel's argument, or a temporary.
@@ -135,17 +142,15 @@ class Buffer:
     temporary: bool = False
     interleaved: bool = False
     reusable: bool = False  # The caller may have a result written over it.
-    gathered: bool = False  # A temporary whose readers' indices may be out of range.
+    scratch: bool = False  # A rule's own temporary, which is never indexed out of range.
+    strides: tuple[Stride, ...] = ()  # One for each axis, unless it is dense.
+    step: Node | None = None  # 0 where it holds one number many times over, and otherwise 1.
+    label: str = ""  # What the declaration calls it. It never goes into generated code.
     base: Buffer | None = None  # The same memory, if this is a view of it with another shape.
 
-
-@dataclass(frozen=True, eq=False)
-class Store:
-    """`buffer[axes] = value`, at every point of the axes."""
-
-    buffer: Buffer
-    axes: tuple[Node, ...]
-    value: Node
+    @property
+    def memory(self) -> Buffer:
+        return self.base or self
 
 
 _nodes: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
@@ -205,7 +210,7 @@ def apply(op: str, *operands: Operand) -> Node:
     """Apply an operation to operands of one type, to which plain numbers are converted."""
     dtype = next((x.dtype for x in operands if isinstance(x, Node)), INDEX)
     args = tuple(x if isinstance(x, Node) else const(x, dtype) for x in operands)
-    return make(op, BOOL if op in (*COMPARISONS, "isnan") else dtype, args)
+    return make(op, BOOL if op in (*COMPARISONS, "isnan", NONZERO) else dtype, args)
 
 
 def select(condition: Node, then: Operand, otherwise: Operand) -> Node:
@@ -239,7 +244,7 @@ def is_natural(node: Node) -> bool:
     """Tell whether an integer is sure not to be negative."""
     if node.op in ("const", "argument"):
         return node.data >= 0 if node.op == "const" else node.data.startswith("#")
-    if node.op in ("add", "mul", "div", "mod", "min"):
+    if node.op in ("add", "mul", "div", "mod", "floordiv", "floormod", "min"):
         return all(map(is_natural, node.args))
     return node.op == "axis" or (node.op == "max" and any(map(is_natural, node.args)))
 
@@ -257,8 +262,10 @@ def reduce(op: str, body: Node, along: Node) -> Node:
 
 def identity(reduction: Node) -> Node:
     """Return a reduction's value over no elements."""
-    limit = math.inf if "float" in reduction.dtype else 2**63 - 1
-    return const({"sum": 0, "amax": -limit, "amin": limit}[reduction.op], reduction.dtype)
+    value, limit = MONOIDS[reduction.op].identity, 2**63 - 1
+    return const(
+        value if "float" in reduction.dtype else min(max(value, -limit), limit), reduction.dtype
+    )
 
 
 def load(buffer: Buffer, indices: Iterable[Node], dtype: str | None = None) -> Node:
@@ -285,15 +292,42 @@ def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
 
 def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
     """Return `root` with some nodes replaced, simplified again."""
-    done = dict(replacements)
-    for node in walk([root], replacements):
-        done[node] = make(node.op, node.dtype, tuple(done[arg] for arg in node.args), node.data)
-    return done[root]
+    return rewriter(done=dict(replacements))(root)
+
+
+# From a node and its rewritten operands to what takes its place, or None for the same operation.
+Rewrite = Callable[[Node, tuple[Node, ...]], Node | None]
+
+
+def rewriter(
+    rule: Rewrite | None = None, done: dict[Node, Node] | None = None
+) -> Callable[[Node], Node]:
+    """Return a function that rebuilds expressions from their leaves up, each node once."""
+    done = {} if done is None else done
+
+    def rewritten(root: Node) -> Node:
+        for node in walk([root], done):
+            args = tuple([done[arg] for arg in node.args])
+            found = rule(node, args) if rule else None
+            done[node] = rebuilt(node, args) if found is None else found
+        return done[root]
+
+    return rewritten
+
+
+def rebuilt(node: Node, args: tuple[Node, ...]) -> Node:
+    return node if args == node.args else make(node.op, node.dtype, args, node.data)
+
+
+def loads(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in walk(roots) if node.op == "load"]
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {
-    **{op: OPERATIONS[op] for op in ("add", "sub", "mul", "min", "max", *COMPARISONS)},
+    **{op: formulas.OPERATIONS[op] for op in ("add", "sub", "mul", "min", "max", *COMPARISONS)},
     "cast": lambda value: value,
+    "floordiv": lambda a, b: b and a // b,
+    "floormod": lambda a, b: b and a % b,
 }
 
 
@@ -312,6 +346,8 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
     match op, args:
         case "select", (condition, a, b) if condition.op == "const" or a is b:
             return b if condition is FALSE else a
+        case "select", (test, a, b) if test.op == NONZERO and test.args[0] is a and _is(b, 0):
+            return a
         case "select", (test, a, b) if a.op == "sum" and _is(b, 0):
             return a if test is (a.args[1].extent > 0) else None
         case "not", (a,) if a.op == "const" and dtype == BOOL:
@@ -323,7 +359,7 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
             return a if _implies(a, b) == (op == "and") else b
         case "or", (a, b) if dtype == BOOL and b.op == "not" and b.args[0] is a:
             return TRUE
-        case "gap", (a,) if a.op == GAP:
+        case "max_shifted", (a,) if a.op == MAX_SHIFTED:
             return a
         case "not", (a,) if a.op == "not":
             return a.args[0]
@@ -335,11 +371,11 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
             return const(a.data, dtype)
         case "mul", (a, b) if dtype == INDEX and (_is(a, 0) or _is(b, 0)):
             return const(0)
-        case (("mul" | "div"), (a, b)) if _is(b, 1):
+        case (("mul" | "div" | "floordiv"), (a, b)) if _is(b, 1):
             return a
         case "mul", (a, b) if _is(a, 1):
             return b
-        case "mod", (_, b) if _is(b, 1) and dtype == INDEX:
+        case (("mod" | "floormod"), (_, b)) if _is(b, 1) and dtype == INDEX:
             return const(0)
         case (("add" | "sub"), (a, b)) if _is(b, 0) and dtype == INDEX:
             return a

@@ -10,7 +10,7 @@ from tvmops.codegen.toolchain import te, tirx
 from tvmops.errors import UnsupportedError
 from tvmops.frontend.declaration import declare, part
 from tvmops.frontend.workload import Workload
-from tvmops.ir.graph import GAP
+from tvmops.ir.operations import MAX_SHIFTED
 from tvmops.ops._losses import LOSS, batch, is_hard, times, total
 from tvmops.ops._rows import Tensor, row_sum
 
@@ -123,7 +123,7 @@ def _softmax(x: Tensor, softcap: Tensor) -> _Softmax:
         capped = scale * (te.exp((x[r, c] - peak[r]) * s) - 1)
         return te.if_then_else(x[r, c] == -math.inf, x[r, c] - peak[r], capped)
 
-    gap = te.compute(x.shape, below_peak, "gap", tag=GAP)
+    gap = te.compute(x.shape, below_peak, "gap", tag=MAX_SHIFTED)
     whole = row_sum(x, lambda r, c: te.exp(gap[r, c]), "whole")
     rest = row_sum(x, lambda r, c: te.if_then_else(gap[r, c] == 0, 0, te.exp(gap[r, c])), "rest")
 

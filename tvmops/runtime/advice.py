@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tvmops.runtime.broadcasting import places_in
-from tvmops.runtime.dtypes import INDEX
+from tvmops.runtime.dtypes import FLOATS, INDEX, INTEGERS
 from tvmops.runtime.manifest import Entry, Manifest
 from tvmops.runtime.processor import portable_levels
 from tvmops.runtime.signature import Signature
@@ -22,6 +22,9 @@ def for_missing(manifest: Manifest, folder: Path, entry: Entry, wanted: Variant)
             f"{first} must have the result's shape, in at most eight axes: expand it first, or "
             f"call tvmops.{signature.name}, which compiles what it needs."
         )
+    # The bundle would serve narrower integers from int64, so they are not what it lacks.
+    wide = tuple((name, INDEX if dtype in INTEGERS else dtype) for name, dtype in wanted.types)
+    wanted = replace(wanted, types=wide)
     lack = f"{signature.name}: the bundle has no kernel for {wanted}."
     flags = _flags(signature, wanted)
     if entry.origin and flags <= {flag for variant in held for flag in _flags(signature, variant)}:
@@ -71,14 +74,20 @@ def _command(manifest: Manifest, folder: Path, more: set[tuple[str, str]]) -> st
 def _flags(signature: Signature, variant: Variant) -> set[tuple[str, str]]:
     """Return the flags with which a build includes a variant."""
     tables = {spec.name for spec in signature.inputs if spec.neutral}
-    floats = {n: dtype for n, dtype in variant.types[1:] if dtype != INDEX and n not in tables}
+    floats = {n: dtype for n, dtype in variant.types[1:] if dtype in FLOATS and n not in tables}
     # With no flag, the other inputs all have the first one's type, or all its compute type.
     usual = variant.dtype if variant.dtype in floats.values() else variant.compute_type
     flags = {("--dtype", variant.dtype)}
     flags |= {("--with", f"{name}:{dtype}") for name, dtype in floats.items() if dtype != usual}
+    flags |= {("--with", f"{n}:{t}") for n, t in variant.types if t in INTEGERS and t != INDEX}
     options = {option.name: option for option in signature.options}
     for name, value in variant.choices:
-        if isinstance(value, str) and value not in (options[name].default, *options[name].choices):
+        if options[name].static and repr(value) != repr(options[name].default):
+            flags.add(("--set", f"{name}={value!r}"))
+        elif isinstance(value, str) and value not in (
+            options[name].default,
+            *options[name].choices,
+        ):
             plain = value.isidentifier() and value != "None"
             flags.add(("--set", f"{name}={value if plain else repr(value)}"))
     return flags

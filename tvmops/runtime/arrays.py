@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
-from tvmops.runtime.place import Geometry, Place, Shape
+from tvmops.runtime.backend import ArrayBackend, Geometry, Shape
 from tvmops.runtime.signature import UPSTREAM_REPEATS
 
-# NumPy's C ABI puts the data pointer right after the object header. Reading it there takes
-# a sixth of the time of `array.ctypes.data`, which would be half of a small call.
-_DATA_OFFSET = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
+_addressof, _first_byte = ctypes.addressof, ctypes.c_char.from_buffer
 
 # On the CPU an out-of-range index reads element 0 instead, so an empty array needs one.
 _SPARE = np.zeros(8)
@@ -35,7 +32,10 @@ def address(array: Any) -> int:
     """Return where an array's elements start, or 0 for None."""
     if array is None:
         return 0
-    return _pointer_at(id(array) + _DATA_OFFSET).value if array.size else NOTHING
+    try:  # This takes a quarter of the time of `array.ctypes`, which would double a small call's.
+        return _addressof(_first_byte(array))
+    except (TypeError, ValueError):  # It is read-only, strided, empty or bfloat16.
+        return array.ctypes.data if array.size else NOTHING
 
 
 def as_array(operator: str, name: str, array: Any) -> np.ndarray:
@@ -80,11 +80,12 @@ def check_unmasked(operator: str, name: str, value: Any) -> None:
         level = list(itertools.chain.from_iterable(rows.values()))
 
 
-def readable(array: Any, dtype: np.dtype) -> np.ndarray:
-    """Return `array` itself if a kernel can read it as `dtype`, or else one clean copy."""
+def is_clean(array: Any, dtype: np.dtype) -> bool:
     flags = array.flags
-    if array.dtype == dtype and flags.c_contiguous and flags.aligned:
-        return array
+    return array.dtype == dtype and flags.c_contiguous and flags.aligned
+
+
+def dense_copy(array: Any, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == "u" and array.dtype.itemsize == 8:
         # A plain cast would wrap large values into negative ones, such as ignore_index.
         clean = np.empty(array.shape, dtype)
@@ -115,13 +116,14 @@ def _ones(dtype: np.dtype) -> np.ndarray:
     return np.ones(UPSTREAM_REPEATS, dtype)
 
 
-class Host(Place):
+class NumpyBackend(ArrayBackend):
     """NumPy arrays, and whatever converts to them."""
 
     gpu = None
     accept = staticmethod(as_array)
     address = staticmethod(address)
-    readable = staticmethod(readable)
+    is_clean = staticmethod(is_clean)
+    copy = staticmethod(dense_copy)
     empty = staticmethod(allocate)
 
     def __str__(self) -> str:
@@ -138,9 +140,6 @@ class Host(Place):
     def repeated(self, value: Any, dtype: np.dtype) -> Any:
         return _ones(dtype) if value == 1 else super().repeated(value, dtype)
 
-    def overlap(self, a: Any, b: Any) -> bool:
-        return np.shares_memory(a, b)
-
     def deliver(self, out: Any, written: Any) -> None:
         if written is not out:
             out[...] = written
@@ -149,4 +148,4 @@ class Host(Place):
         return array if array.ndim else array[()]
 
 
-HOST = Host()
+HOST = NumpyBackend()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
-from tvmops.runtime.place import Shape
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.signature import BROADCAST_AXES
 from tvmops.runtime.symbolic import surely, unify
 

@@ -18,6 +18,7 @@ from tvmops.errors import (
 from tvmops.runtime import advice, manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
 from tvmops.runtime.cuda.kernel import CudaKernel
+from tvmops.runtime.dtypes import INDEX, INTEGERS
 from tvmops.runtime.library import CpuKernel, Kernel, open_library
 from tvmops.runtime.linear.operator import linear_of
 from tvmops.runtime.manifest import Entry, Module, Samples
@@ -111,14 +112,17 @@ class BundledOperator(Operator[...]):
         self._samples = bundle._samples[entry.samples] if entry.samples else None
         # The plainest variant that serves a call is the fastest.
         plain = (kernel for kernel in entry.kernels.items() if not kernel[1].tuning)
-        self._variants = dict(sorted(plain, key=lambda k: (len(k[1].types), len(k[1].pattern))))
+        self._variants = dict(sorted(plain, key=lambda kernel: _generality(kernel[1])))
         self._open = functools.cache(functools.partial(bundle._kernel, self.__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._bundle, self.__name__)
 
-    def _mark(self) -> str:
+    def cache_key(self) -> str:
         return self._bundle._manifest.modules[0].sha256
+
+    def _may_return_tuple(self) -> bool:
+        return any(variant.spec.is_tuple for variant in self._variants.values())
 
     def _kernel(self, variant: Variant, extent: Extent, gpu: Gpu | None) -> Kernel:
         bundle = self._bundle
@@ -133,6 +137,11 @@ class BundledOperator(Operator[...]):
         raise UnavailableError(
             advice.for_missing(bundle._manifest, bundle._folder, self._entry, variant)
         )
+
+
+def _generality(variant: Variant) -> tuple[int, ...]:
+    narrow = sum(dtype in INTEGERS and dtype != INDEX for _, dtype in variant.types)
+    return len(variant.types), len(variant.pattern), -narrow
 
 
 def load(path: str | os.PathLike[str]) -> Bundle:

@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
-from tvmops.runtime.dtypes import FLOATS, INDEX
+from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX, INTEGERS
 from tvmops.runtime.formulas import OPERATIONS
 from tvmops.runtime.options import checked
-from tvmops.runtime.signature import BROADCAST_AXES, INNER, UPSTREAM, Signature, size_slot
+from tvmops.runtime.parameters import LAYOUT, PER_CALL, parameters
+from tvmops.runtime.signature import BROADCAST_AXES, INNER, UPSTREAM, Input, Signature, size_slot
 from tvmops.runtime.variant import Variant
 
+_TYPES = (*FLOATS, *INTEGERS, BOOL)
+_TESTS = ("lt", "le", "eq", "ne", "and", "or", "not")
 _OPERANDS = {"not": 1, "power_of_two": 1, "select": 3}  # The other operations take two.
 
 
@@ -50,6 +53,12 @@ def check_signature(signature: Signature) -> None:
         for limit in option.low, option.high:
             fits = not isinstance(limit, int) or abs(limit) < 2**63
             require(fits, f"{option.name} has a wrong range")
+        is_tuple, repeats = option.kind == "tuple", option.items[1:] == ("...",)
+        known = "..." not in option.items[: 1 if repeats else None]
+        static = option.kind in ("float", "int", "tuple") if option.static else not is_tuple
+        require(
+            known and static and (is_tuple or not option.items), f"{option.name} has a wrong kind"
+        )
         if option.at_most is not None:
             require({option.name, option.at_most} <= numbers, f"{option.name} has a wrong limit")
         if not option.required:
@@ -59,48 +68,95 @@ def check_signature(signature: Signature) -> None:
                 raise ValueError(f"{option.name} has a default that it does not allow") from None
 
 
+def allowed_types(spec: Input) -> tuple[str, ...]:
+    """Return the types in which a kernel may read an input."""
+    kinds = {"float": FLOATS, "int": INTEGERS, "bool": (BOOL,), "labels": (INDEX, *FLOATS)}
+    return kinds.get(spec.kind, _TYPES)
+
+
 def check_types(variant: Variant) -> None:
-    known = all(dtype in (*FLOATS, INDEX) for _, dtype in variant.types)
-    require(known and variant.types and variant.dtype in FLOATS, "a type is unknown")
+    known = all(dtype in _TYPES for _, dtype in variant.types)
+    require(known and variant.types and variant.types[0][1] in FLOATS, "a type is unknown")
 
 
 def check_kernel(signature: Signature, variant: Variant) -> None:
     check_types(variant)
-    inputs, types = {spec.name for spec in signature.inputs}, dict(variant.types).keys()
-    options = {option.name for option in signature.options}
+    inputs, types = {spec.name: spec for spec in signature.inputs}, dict(variant.types)
+    options = {option.name: option for option in signature.options}
     named = {*variant.gradients, *(name for axis in variant.pattern for name in axis)}
+    required = {spec.name for spec in signature.inputs if not spec.optional}
+    kernel = f"a kernel of {signature.name}"
     require(
-        {spec.name for spec in signature.inputs if not spec.optional} | named <= types <= inputs
-        and {*variant.given, *dict(variant.choices)} <= options
+        required | named <= types.keys() <= inputs.keys()
+        and all(dtype in allowed_types(inputs[name]) for name, dtype in variant.types)
+        and {*variant.given, *dict(variant.choices)} <= options.keys()
         and len(variant.pattern) <= len(BROADCAST_AXES),
-        f"a kernel of {signature.name} does not fit its parameters",
+        f"{kernel} does not fit its signature",
     )
-    if variant.outline:
-        integers = {option.name for option in signature.options if option.kind == "int"}
-        arguments = {*map(size_slot, signature.axes), INNER, *integers}
-        read = (bound.axis for bound in variant.outline.bounds if bound.target != UPSTREAM)
-        axes = (*variant.outline.result, *read)
-        require(
-            all(a in signature.axes or _is_size(a, arguments) for a in axes)
-            and all(_is_formula(extent.size, arguments) for extent in variant.outline.extents)
-            and all(b.source is None or b.source in types for b in variant.outline.bounds),
-            f"a kernel of {signature.name} has a wrong outline",
+    require(_has_right_spec(signature, variant), f"{kernel} has a wrong spec")
+    require(_has_right_parameters(signature, variant), f"{kernel} has wrong parameters")
+
+
+def _has_right_parameters(signature: Signature, variant: Variant) -> bool:
+    """Those of each call come first. An input has all its layout parameters, or none."""
+    listed = variant.parameters
+    strided = {each.of for each in listed if each.role in LAYOUT}
+    every = parameters(signature, len(variant.spec.results))
+    expected = {each for each in every if each.role not in LAYOUT or each.of in strided}
+    later = [each.role not in PER_CALL for each in listed]
+    return set(listed) == expected and len(listed) == len(expected) and later == sorted(later)
+
+
+def _has_right_spec(signature: Signature, variant: Variant) -> bool:
+    spec, types = variant.spec, dict(variant.types).keys()
+    numbers = {o.name: o.kind for o in signature.options if not o.is_choice}
+    integers = {name for name, kind in numbers.items() if kind == "int"}
+    arguments = {*map(size_slot, signature.axes), INNER, *integers}
+    read = (bound.axis for bound in spec.bounds if not bound.target.startswith(UPSTREAM))
+    axes = (*(axis for result in spec.results for axis in result.axes), *read)
+    return (
+        (len(spec.results) == 1 or (spec.is_tuple and len(spec.results) > 1))
+        and not (spec.is_tuple and signature.result is not None)
+        and all(r.dtype in _TYPES and set(r.overwrites) <= types for r in spec.results)
+        and all(axis in signature.axes or _is_size(axis, arguments) for axis in axes)
+        and all(_is_formula(extent.size, arguments) for extent in spec.extents)
+        and all(bound.source is None or bound.source in types for bound in spec.bounds)
+        and all(
+            _is_formula(r.test, {*arguments, *numbers}, (bool, float)) for r in spec.requirements
         )
+    )
+
+
+def _is_test(formula: Any) -> bool:
+    if type(formula) is list and formula[:1] == ["select"]:
+        return all(map(_is_test, formula[2:]))
+    return type(formula) is bool or (
+        type(formula) is list and bool(formula) and formula[0] in _TESTS
+    )
 
 
 def _is_size(formula: Any, arguments: set[str]) -> bool:
     return _is_formula(formula, arguments) and not (isinstance(formula, int) and formula < 0)
 
 
-def _is_formula(formula: Any, arguments: set[str]) -> bool:
+def _is_formula(formula: Any, arguments: set[str], constants: tuple[type, ...] = ()) -> bool:
+    """`constants` are the types that it may hold besides int."""
     match formula:
+        case bool() | float():
+            return type(formula) in constants
         case str():
             return formula in arguments
         case int():
-            return type(formula) is int and -(2**63) <= formula < 2**63
+            return -(2**63) <= formula < 2**63
         case ["div" | "mod", _, 0]:
+            return False
+        case ["power_of_two", _] if constants:
+            return False
+        case ["and" | "or", *operands] if constants and not all(map(_is_test, operands)):
             return False
         case [str(name), *operands] if name in OPERATIONS:
             complete = len(operands) == _OPERANDS.get(name, 2)
-            return complete and all(_is_formula(operand, arguments) for operand in operands)
+            return complete and all(
+                _is_formula(operand, arguments, constants) for operand in operands
+            )
     return False

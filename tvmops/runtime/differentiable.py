@@ -7,11 +7,12 @@ from typing import Any, Generic, ParamSpec, Self
 
 import numpy as np
 
-from tvmops.errors import CallError, InvalidArgumentError
-from tvmops.runtime.arguments import accept, accept_untyped, is_tensor, place_of
+from tvmops.errors import CallError, InvalidArgumentError, UnsupportedError
+from tvmops.runtime.arguments import accept, accept_untyped, backend_of
 from tvmops.runtime.arrays import HOST
+from tvmops.runtime.backend import ArrayBackend, Layout, Layouts
 from tvmops.runtime.cuda.gpu import Gpu
-from tvmops.runtime.place import Layouts, Place, Shape
+from tvmops.runtime.libraries import library_of
 from tvmops.runtime.signature import Signature
 
 P = ParamSpec("P")
@@ -24,6 +25,7 @@ Backward = Callable[[Arrays, Any], tuple[Any, ...]]
 
 # Dynamo can pass an object's identity to a function that it does not trace, but not the object.
 BY_IDENTITY: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_TE_MODULES = ("tvm.te.", "tvm.tirx.", "tvm.ir.")
 _UNTYPED = (list, tuple, float, int)
 
 
@@ -43,12 +45,14 @@ class Differentiable(Generic[P]):
         self.__doc__ = signature.doc
         self.__signature__ = signature.python
 
-    def _evaluate(self, place: Place, arrays: Arrays, options: Options) -> Any:
+    def _evaluate(
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, out: Any = None
+    ) -> Any:
         raise NotImplementedError
 
     def _value_and_grad(
         self,
-        place: Place,
+        backend: ArrayBackend,
         arrays: Arrays,
         options: Options,
         wrt: Positions,
@@ -58,28 +62,44 @@ class Differentiable(Generic[P]):
         raise NotImplementedError
 
     def _gradients(
-        self, place: Place, arrays: Arrays, options: Options, wrt: Positions, upstream: Any
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions, upstream: Any
     ) -> tuple[Any, ...]:
         raise NotImplementedError
 
     def _forward(
-        self, place: Place, arrays: Arrays, options: Options, wrt: Positions
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
     ) -> tuple[Any, Backward]:
         raise NotImplementedError
 
-    def _result_layout(
+    def _result_layouts(
         self, gpu: Callable[[], Gpu | None], layouts: Layouts, options: Options, wrt: Positions
-    ) -> tuple[Shape, np.dtype]:
-        """Check a call without its data, and describe the result. Sizes may be symbolic."""
+    ) -> tuple[list[Layout], bool]:
+        """Check a call without its data. Describe the results, and tell whether they are a tuple.
+
+        Sizes may be symbolic.
+        """
         raise NotImplementedError
+
+    def _composed(self, tensors: Arrays, options: Options, head: Arrays = ()) -> Any:
+        """Return the TE tensors of a call inside another operator's body.
+
+        With `head`, a matrix and a bias, the first input goes through that linear layer first.
+        """
+        raise UnsupportedError(
+            f"{self.__name__}: a bundle holds no declaration, so its operator cannot be called "
+            "inside a body. Call the operator that it was built from."
+        )
 
     def _fingerprint(self) -> Hashable:
         """Return something that changes when the function that is computed does."""
         return 0
 
-    def _mark(self) -> str:
+    def cache_key(self) -> str:
         """Tell this operator from others of its name, in any process. A built-in needs no mark."""
         return ""
+
+    def _may_return_tuple(self) -> bool:
+        return False
 
     def _autocast(self) -> Positions:
         """Return the inputs of a matrix product, which PyTorch's autocast narrows."""
@@ -93,11 +113,16 @@ class Differentiable(Generic[P]):
         return f"<tvmops operator {self.__name__}{self.__signature__}>"
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        if is_tensor(args[0] if args else kwargs.get(self._names[0])):
-            import tvmops.runtime.pytorch.autograd as autograd
+        if library := library_of(args[0] if args else kwargs.get(self._names[0])):
+            return library.call(self, args, kwargs)
+        return self._call(args, kwargs)
 
-            return autograd.call(self, args, kwargs)
-        return self._evaluate(*self._bind(args, kwargs), kwargs)
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        first = args[0] if args else kwargs.get(self._names[0])
+        if type(first) is not np.ndarray and type(first).__module__.startswith(_TE_MODULES):
+            return self._composed(self._inputs(args, kwargs), kwargs)
+        out = kwargs.pop("out", None)
+        return self._evaluate(*self._bind(args, kwargs), kwargs, out)
 
     def value_and_grad(
         self, /, *args: Any, wrt: Wrt = 0, upstream: Any = None, out: Any = None, **kwargs: Any
@@ -106,17 +131,18 @@ class Differentiable(Generic[P]):
 
         `wrt` is an input's name or position, or a tuple of these, which gives a tuple of
         gradients. `upstream` is the gradient that arrives at the result, and defaults to ones.
+        For a tuple of results it is a tuple, with None for 0.
         `out` receives a single gradient. For a loss it may be the first input itself.
         """
         if graphs := tracer(args[0] if args else kwargs.get(self._names[0]), args, kwargs):
             return graphs.value_and_grad(self, args, kwargs, wrt, upstream, out)
-        place, arrays = self._bind(args, kwargs)
+        backend, arrays = self._bind(args, kwargs)
         positions = self._positions(wrt)
         if out is not None and len(positions) > 1:
             raise InvalidArgumentError(
                 f"{self.__name__}: out holds one gradient, but wrt asks for {len(positions)}."
             )
-        value, gradients = self._value_and_grad(place, arrays, kwargs, positions, upstream, out)
+        value, gradients = self._value_and_grad(backend, arrays, kwargs, positions, upstream, out)
         return value, gradients if isinstance(wrt, tuple | list) else gradients[0]
 
     def vjp(self, /, *args: Any, wrt: Wrt = 0, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
@@ -126,35 +152,42 @@ class Differentiable(Generic[P]):
         """
         if graphs := tracer(args[0] if args else kwargs.get(self._names[0]), args, kwargs):
             return graphs.vjp(self, args, kwargs, wrt)
-        place, arrays = self._bind(args, kwargs)
-        arrays = self._kept(place, arrays, kwargs)
-        value, backward = self._forward(place, arrays, kwargs, self._positions(wrt))
+        backend, arrays = self._bind(args, kwargs)
+        arrays = self._kept(backend, arrays, kwargs)
+        value, backward = self._forward(backend, arrays, kwargs, self._positions(wrt))
 
         def pullback(upstream: Any = None) -> Any:
-            place.check_untraced(self.__name__)
+            backend.check_untraced(self.__name__)
             gradients = backward(arrays, upstream)
             return gradients if isinstance(wrt, tuple | list) else gradients[0]
 
         return value, pullback
 
-    def _kept(self, place: Place, arrays: Arrays, options: Options) -> Arrays:
+    def _kept(self, backend: ArrayBackend, arrays: Arrays, options: Options) -> Arrays:
         """Return the inputs in the form in which a pullback keeps them."""
         return arrays
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Place, Arrays]:
-        """Return the arrays' place and the arrays, and leave only the options in `kwargs`."""
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ArrayBackend, Arrays]:
+        """Return the arrays' backend and the arrays, and leave only the options in `kwargs`."""
         if self._is_plain(args, kwargs):
             return HOST, (*args, *self._left_out)
         values = self._inputs(args, kwargs)
-        name, place = self.__name__, place_of(self.__name__, values[0])
-        arrays: list[Any] = []
-        for spec, value in zip(self._signature.inputs, values, strict=True):
-            if arrays and isinstance(value, _UNTYPED):
-                leader = arrays[self._leader] if len(arrays) > self._leader else arrays[0]
-                arrays.append(accept_untyped(name, spec, value, place, leader))
-            else:
-                arrays.append(None if value is None else accept(name, spec.name, value, place))
-        return place, arrays
+        name, backend = self.__name__, backend_of(self.__name__, values[0])
+        specs, arrays = self._signature.inputs, list(values)
+        # Numbers and lists come last, since they take their type from the arrays.
+        untyped = [i for i in range(1, len(values)) if isinstance(values[i], _UNTYPED)]
+        for position, value in enumerate(values):
+            if value is not None and position not in untyped:
+                arrays[position] = accept(name, specs[position].name, value, backend)
+        for position in untyped:
+            typed = (arrays[i] for i in (self._leader, *range(len(values))) if i not in untyped)
+            others = [array for array in typed if array is not None]
+            if self._leader in untyped and position > self._leader:
+                others.insert(0, arrays[self._leader])
+            arrays[position] = accept_untyped(
+                name, specs[position], values[position], backend, others
+            )
+        return backend, arrays
 
     def _is_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Tell whether this is the usual call: NumPy arrays by position, and no other input."""
@@ -204,10 +237,12 @@ class Differentiable(Generic[P]):
         return tuple(positions)
 
 
-def tracer(first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return the module that puts a call into PyTorch's graph, if one is being traced."""
-    if not is_tensor(first):
-        return None
-    from tvmops.runtime.pytorch import graphs, tracers
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return a call's results, or their upstreams, whether there is one or a tuple of them."""
+    return value if isinstance(value, tuple) else (value,)
 
-    return graphs if tracers.is_watched() or graphs.has_wrapper((*args, *kwargs.values())) else None
+
+def tracer(first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return what puts a call into an array library's graph, if one is being traced."""
+    library = library_of(first)
+    return library.tracer((*args, *kwargs.values())) if library else None

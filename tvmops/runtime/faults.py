@@ -1,7 +1,7 @@
 """Explains why a kernel refused its data, from the one number in which it reports the first fault.
 
 That number is FIRST - (position * CHECKS + check), so that a maximum finds it. For a loss, the
-check is the place of the input at fault. Otherwise it is a place in `Outline.bounds`.
+check is the place of the input at fault. Otherwise it is a place in `CallSpec.bounds`.
 """
 
 import math
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError
+from tvmops.runtime.call_spec import Bound
 from tvmops.runtime.plan import Plan, scalars_of
 from tvmops.runtime.shapes import result_shape
 from tvmops.runtime.signature import UPSTREAM, Signature
-from tvmops.runtime.variant import Bound
 
 FIRST = 1 << 62
 CHECKS = 1 << 10
@@ -30,8 +30,8 @@ def explain(
     signature: Signature, plan: Plan, arrays: Mapping[str, np.ndarray], fault: int
 ) -> InvalidArgumentError:
     position, check = decoded(fault)
-    if plan.variant.outline:
-        problem = _index(plan.variant.outline.bounds[check], signature, plan, arrays, position)
+    if not signature.is_loss:
+        problem = _index(plan.variant.spec.bounds[check], signature, plan, arrays, position)
     elif (spec := signature.inputs[check]).probabilities:
         problem = _probability(spec.name, arrays[spec.name], plan.options["axis"], position)
     else:
@@ -77,7 +77,7 @@ def _probability(name: str, array: Any, axis: int, position: int) -> str:
 def _index(
     bound: Bound, signature: Signature, plan: Plan, arrays: Mapping[str, np.ndarray], position: int
 ) -> str:
-    if bound.target == UPSTREAM:
+    if bound.target.startswith(UPSTREAM):
         return "the gradient function reads outside upstream. Guard the read with te.if_then_else"
     scalars = scalars_of(signature, plan.sizes, plan.options)
     size = math.prod(result_shape([bound.axis], plan.sizes.axes, scalars))

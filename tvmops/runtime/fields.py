@@ -7,7 +7,11 @@ format can gain a field, and each version still reads the other's files.
 import dataclasses
 import functools
 import types
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+# None, a bool, a number, a str, or a tuple of these, which JSON holds as a list.
+Constant = Annotated[Any, "constant"]
+DEEPEST_CONSTANT = 8  # Tuples inside tuples.
 
 _TYPES = {bool: (bool,), int: (int,), float: (int, float), str: (str,), type(None): (type(None),)}
 
@@ -16,6 +20,8 @@ def read(kind: Any, value: Any, name: str) -> Any:
     """Return `value` as a `kind`, or raise ValueError with the name of the field at fault."""
     if kind is Any or type(value) in _TYPES.get(kind, ()):
         return value
+    if kind is Constant:
+        return _constant(value, name, DEEPEST_CONSTANT)
     origin, members = _parts(kind)
     if origin in (Union, types.UnionType):
         *others, last = sorted(members, key=lambda member: member not in _TYPES)
@@ -39,6 +45,14 @@ def read(kind: Any, value: Any, name: str) -> Any:
         )
         return kind(**{f.name: field(value, f.name, f.type) for f in wanted})
     raise ValueError(f"{name} has the wrong form")
+
+
+def _constant(value: Any, name: str, depth: int) -> Any:
+    if type(value) is list and depth:
+        return tuple([_constant(item, name, depth - 1) for item in value])
+    if type(value) not in _TYPES:
+        raise ValueError(f"{name} has the wrong form")
+    return value
 
 
 def field(data: Any, name: str, kind: Any) -> Any:

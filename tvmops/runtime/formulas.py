@@ -1,7 +1,7 @@
 """Integer arithmetic on a call's sizes and addresses, as data that a bundle can hold."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 # A number, the name of an argument, or a list of an operation and its operands.
@@ -9,7 +9,12 @@ Formula = Any
 
 
 def _quotient(a: int, b: int) -> int:
-    """Divide as a kernel does, rounding toward zero."""
+    """Divide as a kernel does, rounding toward zero.
+
+    Both branches of a `select` are worked out, so a divisor of 0 must not raise.
+    """
+    if not b:
+        return 0
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
@@ -31,6 +36,24 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "select": lambda condition, a, b: a if condition else b,
     "power_of_two": lambda n: 1 << max(n - 1, 0).bit_length(),  # The least that is at least n.
 }
+
+
+def value_name(number: int) -> str:
+    """Name a value that several formulas share."""
+    return f"@{number}"
+
+
+def leaves(formula: Formula) -> Iterator[Any]:
+    """Yield a formula's numbers and names."""
+    if not isinstance(formula, list):
+        yield formula
+        return
+    for operand in formula[1:]:
+        yield from leaves(operand)
+
+
+def names_in(formula: Formula) -> list[str]:
+    return [leaf for leaf in leaves(formula) if isinstance(leaf, str)]
 
 
 def evaluate(

@@ -3,23 +3,24 @@
 import contextlib
 import ctypes
 import hashlib
+import operator
 import os
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from tvmops.errors import UnavailableError
 from tvmops.runtime import threads
-from tvmops.runtime.signature import Signature
+from tvmops.runtime.parameters import PER_CALL
 from tvmops.runtime.variant import Variant
 
 _NO_MEMORY = -1  # The same as in codegen/launcher.c.
 _loaded: dict[bytes, ctypes.CDLL] = {}
 
-# Runs a kernel in a place, on the values of `Signature.call_slots`. It returns 0, or the fault for
-# which it refused the data before it wrote any result.
-Run = Callable[[Any, Sequence[int]], int]
+# Runs a kernel for a backend, on the values of its `PER_CALL` parameters by name. It returns 0, or
+# the fault for which it refused the data before it wrote any result.
+Run = Callable[[Any, Mapping[str, int]], int]
 
 
 class Kernel(Protocol):
@@ -27,8 +28,8 @@ class Kernel(Protocol):
 
     variant: Variant
 
-    def prepare(self, signature: Signature, scalars: Mapping[str, float]) -> Run:
-        """Fix the sizes and options."""
+    def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
+        """Fix the sizes, options and strides. `name` is the operator's."""
 
 
 class CpuKernel:
@@ -41,16 +42,17 @@ class CpuKernel:
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p]
         self._run.restype = ctypes.c_int64
 
-    def prepare(self, signature: Signature, scalars: Mapping[str, float]) -> Run:
-        pack = struct.Struct(f"{len(signature.call_slots)}Q").pack
-        values = [scalars[slot] for slot in signature.slots[len(signature.call_slots) :]]
+    def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
+        varying = [each.name for each in self.variant.parameters if each.role in PER_CALL]
+        pack, ordered = struct.Struct(f"{len(varying)}Q").pack, operator.itemgetter(*varying)
+        values = [scalars[each.name] for each in self.variant.parameters[len(varying) :]]
         rest = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
         launch, entry = self._run, self._entry
 
-        def run(place: Any, words: Sequence[int]) -> int:
-            count = place.thread_count()
+        def run(backend: Any, words: Mapping[str, int]) -> int:
+            count = backend.thread_count()
             status = launch(
-                entry, pack(*words) + rest, count, threads.openmp() if count > 1 else None
+                entry, pack(*ordered(words)) + rest, count, threads.openmp() if count > 1 else None
             )
             if status == _NO_MEMORY:
                 raise MemoryError(

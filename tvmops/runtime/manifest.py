@@ -7,15 +7,15 @@ field needs a default that means what a bundle without it meant.
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tvmops.errors import CorruptFileError
-from tvmops.runtime import coherence, fields
+from tvmops.runtime import coherence, fields, format_1
 from tvmops.runtime.coherence import require
 from tvmops.runtime.cuda.gpu import PORTABLE
-from tvmops.runtime.signature import UPSTREAM, Signature
+from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
 FILE_NAME = "manifest.json"
@@ -64,16 +64,8 @@ class Manifest:
         return [*self.modules, *(entry.samples for entry in self.operators if entry.samples)]
 
     def to_json(self) -> str:
-        data = {"format": max(map(_format, self.operators)), **asdict(self)}
+        data = {"format": FORMAT, **asdict(self)}
         return json.dumps({**data, "sha256": _checksum(data)}, indent=1) + "\n"
-
-
-def _format(entry: Entry) -> int:
-    """Return the earliest format that holds an operator, so that the most hosts can load it."""
-    arrays = {UPSTREAM, *(spec.name for spec in entry.signature.inputs)}
-    outlines = [variant.outline for variant in entry.kernels.values() if variant.outline]
-    later = (o.dtype or o.extents or {b.target for b in o.bounds} - arrays for o in outlines)
-    return 2 if any(later) else 1
 
 
 def _checksum(data: dict[str, Any]) -> str:
@@ -112,12 +104,25 @@ def parse(text: bytes) -> Manifest:
             raise _TooNewError(version)
         require(version >= 1, f"there is no format {version}")
         found: Manifest = fields.read(Manifest, data, "it")
+        found = _from_format_1(found, data) if version == 1 else found
         _check(found)
         intact = fields.field(data, "sha256", str) == _checksum(data)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     require(intact, "its content does not match its checksum")
     return found
+
+
+def _from_format_1(found: Manifest, data: Any) -> Manifest:
+    entries = []
+    for entry, written in zip(found.operators, data["operators"], strict=True):
+        coherence.check_signature(entry.signature)
+        kernels = {
+            symbol: format_1.migrated(entry.signature, variant, written["kernels"][symbol])
+            for symbol, variant in entry.kernels.items()
+        }
+        entries.append(replace(entry, kernels=kernels))
+    return replace(found, operators=tuple(entries))
 
 
 def _check(found: Manifest) -> None:

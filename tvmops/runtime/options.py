@@ -1,19 +1,23 @@
 """Checks a call's keyword values."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tvmops.errors import CallError, InvalidArgumentError
 from tvmops.runtime.arrays import check_unmasked
+from tvmops.runtime.fields import DEEPEST_CONSTANT
 from tvmops.runtime.signature import REDUCTIONS, Option, Signature
 
+T = TypeVar("T")
+_LISTS = (tuple, list)
 _INT64 = range(-(2**63), 2**63)
-_SCALARS = (float, np.generic)  # A bfloat16 is no `np.floating`.
+_SPELLED = (float, tuple, np.generic)  # A bfloat16 is no `np.floating`.
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,19 @@ def check_options(signature: Signature, given: Mapping[str, Any]) -> dict[str, A
     return values
 
 
-def signs(values: Iterable[Any]) -> list[float]:
-    """Return what a cache's key needs to tell -0.0 from 0.0, which are equal."""
-    return [math.copysign(1.0, v) for v in values if isinstance(v, _SCALARS) and v == 0]
+def spellings(values: Iterable[Any]) -> list[str]:
+    """Return what a cache's key needs to tell -0.0 from 0.0, and (1,) from (1.0,) or (True,)."""
+    return [repr(v) for v in values if isinstance(v, _SPELLED) and (isinstance(v, tuple) or not v)]
+
+
+def distinct(values: Iterable[T]) -> list[T]:
+    """Drop repeats, but not values that are only equal."""
+    return list({repr(value): value for value in values}.values())
 
 
 def selected(
     signature: Signature, values: Mapping[str, Any]
-) -> tuple[tuple[str, ...], tuple[tuple[str, bool | str], ...]]:
+) -> tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]:
     """Return what selects a variant: the numbers given in place of None, and the choices."""
     given = [option for option in signature.options if values.get(option.name) is not None]
     return (
@@ -93,6 +102,10 @@ def checked(operator: str, option: Option, value: Any) -> Any:
         if isinstance(value, str) and value in (option.choices or (value,)):
             return str.__str__(value)
         expected = " or ".join(map(repr, option.choices)) or "a string"
+    elif option.kind == "tuple":
+        with contextlib.suppress(InvalidArgumentError):
+            return _tuple(option.items, value, DEEPEST_CONSTANT)
+        expected = f"a tuple of {_describe_items(option.items)}"
     elif option.kind == "float":
         if is_number and _in_range(option, value):
             return float(value)
@@ -103,6 +116,29 @@ def checked(operator: str, option: Option, value: Any) -> Any:
         expected = "an integer that fits in 64 bits"
     found = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else repr(value)
     raise InvalidArgumentError(f"{operator}: {option.name} is {found}, but must be {expected}.")
+
+
+def _tuple(kinds: tuple[Any, ...], value: Any, depth: int) -> tuple[Any, ...]:
+    if not (isinstance(value, _LISTS) and depth):
+        raise InvalidArgumentError
+    if not kinds:
+        return tuple([_constant(item, depth - 1) for item in value])
+    kinds = kinds[:1] * len(value) if kinds[-1] == "..." else kinds
+    if len(kinds) != len(value):
+        raise InvalidArgumentError
+    return tuple([checked("", Option("", k), item) for k, item in zip(kinds, value, strict=True)])
+
+
+def _constant(value: Any, depth: int) -> Any:
+    if isinstance(value, _LISTS):
+        return _tuple((), value, depth)
+    value = value.item() if isinstance(value, np.generic) else value
+    kind: Any = next((k.__name__ for k in (bool, int, str) if isinstance(value, k)), "float")
+    return checked("", Option("", kind, optional=True), value)
+
+
+def _describe_items(kinds: tuple[str, ...]) -> str:
+    return f"the form ({', '.join(kinds)})" if kinds else "numbers, bools, strings, None or tuples"
 
 
 def _in_range(option: Option, value: Any) -> bool:

@@ -1,41 +1,83 @@
 """All that follows from a call's shapes, types and options, worked out once and then reused."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
+from tvmops.runtime.backend import Layout, Layouts, Shape
 from tvmops.runtime.broadcasting import Broadcast, broadcast
-from tvmops.runtime.dtypes import INDEX, item_size, numpy_type
-from tvmops.runtime.extents import check_extents
+from tvmops.runtime.call_spec import CallSpec
+from tvmops.runtime.dtypes import BOOL, FLOATS, numpy_type
+from tvmops.runtime.extents import check_extents, check_requirements
 from tvmops.runtime.library import Kernel, Run
 from tvmops.runtime.options import check_options, selected
-from tvmops.runtime.place import Layouts, Shape
+from tvmops.runtime.parameters import (
+    LAYOUT,
+    PER_CALL,
+    given_slot,
+    result_slot,
+    step_slot,
+    upstream_slot,
+)
 from tvmops.runtime.shapes import Sizes, match_axes, match_classes, match_types, result_shape
-from tvmops.runtime.signature import INNER, REDUCTIONS, Input, Signature, size_slot
+from tvmops.runtime.signature import (
+    INNER,
+    REDUCTIONS,
+    TOTAL,
+    Input,
+    Signature,
+    gradient_slot,
+    size_slot,
+)
+from tvmops.runtime.strides import Strides
 from tvmops.runtime.tuning import Extent, extent_of
 from tvmops.runtime.variant import Variant
+
+STRIDES_KEPT = 16  # Sets of strides for each plan. A miss compiles nothing.
+
+
+@dataclass(frozen=True, slots=True)
+class InputPlan:
+    """How a kernel reads an input. One that is left out has no type, but may have a stand-in."""
+
+    name: str
+    gradient_slot: str
+    dtype: np.dtype | None
+    stand_in: tuple[Shape, float, np.dtype] | None
+    strides: Strides | None  # If the kernel has parameters for them.
+
+
+@dataclass(frozen=True, slots=True)
+class ResultPlan:
+    """A result's layout, and the parameters that take it and its upstream."""
+
+    shape: Shape
+    dtype: np.dtype
+    slot: str
+    upstream_dtype: np.dtype
+    upstream_slots: tuple[str, str, str]  # Its address, its step, and whether it is given.
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """How to run one kind of call."""
+    """How to run one kind of call. `run` is for dense inputs. `strided` gives one for others."""
 
     run: Run
+    strided: Callable[[tuple[tuple[str, int], ...]], Run]
+    blank: dict[str, int]  # Zero for each argument that a run takes.
     variant: Variant  # The kernel's own.
     options: dict[str, Any]
     shapes: dict[str, Shape]
     sizes: Sizes
-    dtypes: tuple[np.dtype | None, ...]  # The type in which the kernel reads each input.
-    stand_ins: tuple[tuple[Shape, float, np.dtype] | None, ...]  # What fills an input left out.
+    inputs: tuple[InputPlan, ...]
+    results: tuple[ResultPlan, ...]
+    is_tuple: bool
     wrt: tuple[int, ...]
-    result_shape: Shape
-    result_dtype: np.dtype
-    upstream_dtype: np.dtype
-    reduced: bool
     unsigned: tuple[str, ...]
 
 
@@ -58,9 +100,8 @@ def request(
     layouts: Layouts,
     wrt: tuple[int, ...],
     given: Mapping[str, Any],
-    upstream: np.dtype | None,
 ) -> Request:
-    """Check a call. `upstream` is its type, unless it is all ones."""
+    """Check a call."""
     options = check_options(signature, given)
     names = [spec.name for spec in signature.inputs]
     present = {name: layout for name, layout in zip(names, layouts, strict=True) if layout}
@@ -74,8 +115,6 @@ def request(
     for position in wrt:
         check_differentiable(signature, signature.inputs[position], types)
 
-    dtype = types[signature.leader.name]
-    narrow = item_size(dtype) == 2 and not signature.is_loss
     pattern = spread.pattern if spread else ()
     numbers, choices = selected(signature, options)
     variant = Variant(
@@ -84,53 +123,81 @@ def request(
         tuple(names[position] for position in sorted(wrt)),
         choices,
         pattern,
-        wide_upstream=narrow and upstream is not None and upstream.name != dtype,
     )
     extent = extent_of(signature, pattern, sizes.axes, sizes.inner)
-    integers = (spec.name for spec in signature.inputs if spec.kind == "int")
+    integers = (spec.name for spec in signature.inputs if spec.kind in ("int", "any"))
     unsigned = tuple(n for n in integers if n in present and present[n][1].name == "uint64")
     return Request(variant, extent, options, shapes, sizes, spread, wrt, unsigned)
 
 
 def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
-    types, options, spread = dict(asked.variant.types), asked.options, asked.spread
-    variant, served = kernel.variant, dict(kernel.variant.types)
+    variant, spec, spread = kernel.variant, kernel.variant.spec, asked.spread
     sizes = Sizes(spread.sizes_for(variant.pattern)) if spread else asked.sizes
-    scalars = scalars_of(signature, sizes, options)
-    if variant.outline:
-        check_extents(signature.name, variant.outline, scalars)
+    scalars = scalars_of(signature, sizes, asked.options)
+    check_requirements(signature.name, spec, scalars)
+    check_extents(signature.name, spec, scalars)
+    inputs = tuple(_input_plan(signature, each, asked, variant) for each in signature.inputs)
+    for strides in (each.strides for each in inputs if each.strides):
+        scalars |= strides.when_dense()
+    results = tuple(
+        ResultPlan(
+            *layout,
+            TOTAL if _is_reduced(signature, asked.options) else result_slot(number),
+            numpy_type(variant.upstream_type(spec.results[number])),
+            (upstream_slot(number), step_slot(number), given_slot(number)),
+        )
+        for number, layout in enumerate(result_layouts(signature, asked, spec))
+    )
+
+    @functools.lru_cache(STRIDES_KEPT)
+    def strided(layout: tuple[tuple[str, int], ...]) -> Run:
+        return kernel.prepare(signature.name, scalars | dict(layout))
+
     return Plan(
-        kernel.prepare(signature, scalars),
+        kernel.prepare(signature.name, scalars),
+        strided,
+        {parameter.name: 0 for parameter in variant.parameters if parameter.role in PER_CALL},
         variant,
-        options,
+        asked.options,
         asked.shapes,
         sizes,
-        tuple(numpy_type(types[s.name]) if s.name in types else None for s in signature.inputs),
-        tuple(
-            _neutral(spec, sizes, served[spec.name]) if spec.name in served.keys() - types else None
-            for spec in signature.inputs
-        ),
+        inputs,
+        results,
+        spec.is_tuple,
         asked.wrt,
-        *result_layout(signature, asked, variant),
-        numpy_type(variant.upstream_type(signature)),
-        _is_reduced(signature, options),
         asked.unsigned,
     )
 
 
-def result_layout(signature: Signature, asked: Request, served: Variant) -> tuple[Shape, np.dtype]:
-    """Return the result's shape and type, given the variant of the kernel that serves the call."""
-    if asked.spread:
-        shape = asked.spread.shape
-    elif signature.result == signature.leader.axes:  # The class axis stays where it is.
-        shape = asked.shapes[signature.leader.name]
-    elif _is_reduced(signature, asked.options):
-        shape = ()
-    else:
-        result = served.outline.result if served.outline else signature.result or ()
+def _input_plan(signature: Signature, spec: Input, asked: Request, served: Variant) -> InputPlan:
+    dtype, is_given = dict(served.types).get(spec.name), spec.name in asked.shapes
+    strides = None
+    if any(p.role in LAYOUT and p.of == spec.name for p in served.parameters):
+        axis = asked.options["axis"] if signature.has_axis else None
+        strides = Strides.of(spec, asked.sizes, dtype or served.dtype, axis)
+    return InputPlan(
+        spec.name,
+        gradient_slot(spec.name),
+        numpy_type(dtype) if dtype and is_given else None,
+        _neutral(spec, asked.sizes, dtype) if dtype and not is_given else None,
+        strides,
+    )
+
+
+def result_layouts(signature: Signature, asked: Request, spec: CallSpec) -> list[Layout]:
+    """Return each result's shape and type. Sizes may be symbolic."""
+
+    def shape_of(axes: tuple[Any, ...]) -> Shape:
+        if asked.spread:
+            return asked.spread.shape
+        if signature.result == signature.leader.axes:  # The class axis stays where it is.
+            return asked.shapes[signature.leader.name]
+        if _is_reduced(signature, asked.options):
+            return ()
         scalars = scalars_of(signature, asked.sizes, asked.options)
-        shape = result_shape(result, asked.sizes.axes, scalars)
-    return shape, numpy_type(served.result_type(signature))
+        return result_shape(axes, asked.sizes.axes, scalars)
+
+    return [(shape_of(result.axes), numpy_type(result.dtype)) for result in spec.results]
 
 
 def _is_reduced(signature: Signature, options: Mapping[str, Any]) -> bool:
@@ -138,7 +205,7 @@ def _is_reduced(signature: Signature, options: Mapping[str, Any]) -> bool:
 
 
 def check_differentiable(signature: Signature, spec: Input, types: Mapping[str, str]) -> None:
-    if spec.kind != "int" and not spec.differentiable:
+    if spec.neutral:
         allowed = " and ".join(other.name for other in signature.inputs if other.differentiable)
         raise UnsupportedError(
             f"{signature.name}: {spec.name} has no gradient. There are gradients for {allowed}."
@@ -148,9 +215,10 @@ def check_differentiable(signature: Signature, spec: Input, types: Mapping[str, 
             f"{signature.name}: wrt names {spec.name}, which is None, but only an input that is "
             "given has a gradient."
         )
-    if types[spec.name] == INDEX:
+    if types[spec.name] not in FLOATS:
+        held = "bools" if types[spec.name] == BOOL else "integers"
         raise InvalidArgumentError(
-            f"{signature.name}: wrt names {spec.name}, which holds integers, but only a "
+            f"{signature.name}: wrt names {spec.name}, which holds {held}, but only a "
             "floating-point input has a gradient."
         )
 
@@ -164,7 +232,7 @@ def scalars_of(signature: Signature, sizes: Sizes, options: Mapping[str, Any]) -
     """Return the kernel's arguments that all such calls share."""
     values: dict[str, float] = {size_slot(a): math.prod(sizes.axes[a]) for a in signature.axes}
     values[INNER] = sizes.inner
-    for option in signature.options:
+    for option in (option for option in signature.options if not option.is_choice):
         value = options[option.name]
         value = REDUCTIONS.index(value) if option.kind == "reduction" else value
         values[option.name] = 0 if value is None else value

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError
-from tvmops.runtime.dtypes import FLOATS, INDEX, compute_type
+from tvmops.runtime.backend import Shape
+from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX, INTEGERS, compute_type
 from tvmops.runtime.formulas import Formula, evaluate
-from tvmops.runtime.place import Shape
 from tvmops.runtime.signature import Input, Signature
 from tvmops.runtime.symbolic import differ, operations_for, surely
 
@@ -38,26 +38,32 @@ def result_shape(
 
 def match_types(signature: Signature, dtypes: Mapping[str, np.dtype]) -> dict[str, str]:
     """Return the type in which the kernel reads each input, with the leader's first."""
-    types: dict[str, str] = {}
-    for spec in (signature.leader, *signature.inputs):
-        if spec.name not in dtypes:
-            continue
-        dtype = dtypes[spec.name]
-        if dtype.kind in "iu" and spec.kind != "float":
-            types[spec.name] = INDEX
-        elif dtype.name in FLOATS and spec.kind != "int":
-            table = spec.neutral is not None
-            types[spec.name] = compute_type(next(iter(types.values()))) if table else dtype.name
-        else:
-            floats = "float32, float64, float16 or bfloat16"
-            expected = {"float": floats, "int": "integers", "labels": f"integers, or {floats}"}
-            found = "text" if dtype.kind in "US" else dtype.name
-            advice = " Convert a mask to one of those." if found == "bool" else ""
-            raise InvalidArgumentError(
-                f"{signature.name}: {spec.name} is {found}, but must be {expected[spec.kind]}."
-                + advice
-            )
-    return types
+    specs = [spec for spec in (signature.leader, *signature.inputs) if spec.name in dtypes]
+    types = {spec.name: _type_of(signature.name, spec, dtypes[spec.name]) for spec in specs}
+    leader = next((name for name in types if types[name] in FLOATS), signature.leader.name)
+    tables = {spec.name: compute_type(types[leader]) for spec in specs if spec.neutral}
+    return {leader: types[leader]} | types | tables
+
+
+def _type_of(operator: str, spec: Input, dtype: np.dtype) -> str:
+    name, kind = dtype.name, spec.kind
+    if dtype.kind in "iu" and kind in ("int", "labels", "any"):
+        return name if name in INTEGERS and kind != "labels" else INDEX
+    if (name in FLOATS and kind not in ("int", "bool")) or (name == BOOL and kind in (BOOL, "any")):
+        return name
+    floats = "float32, float64, float16 or bfloat16"
+    expected = {
+        "float": floats,
+        "int": "integers",
+        "bool": "bool",
+        "labels": f"integers, or {floats}",
+        "any": f"bool, integers, {floats}",
+    }
+    found = "text" if dtype.kind in "US" else name
+    advice = " Convert a mask to one of those." if found == BOOL else ""
+    raise InvalidArgumentError(
+        f"{operator}: {spec.name} is {found}, but must be {expected[kind]}.{advice}"
+    )
 
 
 def match_axes(signature: Signature, shapes: Mapping[str, Shape]) -> Sizes:

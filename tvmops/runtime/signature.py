@@ -3,13 +3,14 @@
 import inspect
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
+
+from tvmops.runtime.fields import Constant
 
 REDUCTIONS = ("none", "sum", "mean")
 
 # Names of the kernel arguments that are not an operator's own. No identifier starts with "@".
 UPSTREAM = "@upstream"
-UPSTREAM_STEP = "@upstream_step"  # 1 when each element of the result has its own upstream, else 0.
 RESULT = "@result"
 TOTAL = "@total"  # The sum of a loss's rows.
 INNER = "@inner"  # The product of the sizes after the class axis.
@@ -36,6 +37,7 @@ class Input:
     """An array parameter. An axis is a name, a size in digits, or "*name" for any number of axes.
 
     Labels are hard (integers, without the last axis) or soft (floats, with every axis).
+    An input of `transform` may hold "any" of floats, integers and bools.
     Probabilities are checked where a loss reads them. A `loose` vector may be a row or a column.
     An input with a `neutral` value is a per-class table: it has no gradient, it is read in the
     compute type, and a kernel that takes it also serves calls that leave it out.
@@ -43,7 +45,7 @@ class Input:
 
     name: str
     axes: tuple[str, ...]
-    kind: Literal["float", "int", "labels"] = "float"
+    kind: Literal["float", "int", "bool", "labels", "any"] = "float"
     optional: bool = False
     keyword: bool = False
     neutral: Literal["ones", "uniform"] | None = None
@@ -52,7 +54,7 @@ class Input:
 
     @property
     def differentiable(self) -> bool:
-        return self.kind != "int" and self.neutral is None
+        return self.kind not in ("int", "bool") and self.neutral is None
 
     def axes_for(self, dtype: str) -> tuple[str, ...]:
         """Return the axes that an array of this type has."""
@@ -64,30 +66,33 @@ class Input:
 class Option:
     """A keyword parameter. A number reaches the kernel at run time.
 
-    A bool, a str, or None for an `optional` one, selects a variant. `at_most` names an option
-    that this one may not exceed.
+    A bool, a str, a `static` value, or None for an `optional` one, selects a variant. `at_most`
+    names an option that this one may not exceed. A tuple is always static. `items` are the kinds
+    of its items, of which "..." repeats the first. With none, it may hold any constants.
     """
 
     name: str
-    kind: Literal["float", "int", "bool", "str", "reduction", "axis"]
-    default: Any = None
+    kind: Literal["float", "int", "bool", "str", "tuple", "reduction", "axis"]
+    default: Constant = None
     low: float | None = None
     high: float | None = None
     optional: bool = False
     required: bool = False
     choices: tuple[str, ...] = ()
     at_most: str | None = None
+    static: bool = False
+    items: tuple[Literal["float", "int", "bool", "str", "..."], ...] = ()
 
     @property
     def is_choice(self) -> bool:
-        return self.kind in ("bool", "str")
+        return self.static or self.kind in ("bool", "str")
 
 
 @dataclass(frozen=True)
 class Signature:
     """All that is needed to check a call and to pass it to a kernel.
 
-    `result` holds the result's axes, unless only tracing can tell them: see `Variant.outline`.
+    `result` holds the result's axes, unless only tracing can tell them: see `Variant.spec`.
     Inputs that `broadcast` have no named axes: see `Variant.pattern`.
     """
 
@@ -110,25 +115,13 @@ class Signature:
 
     @cached_property
     def leader(self) -> Input:
-        """The input that sets the type: the first that always holds floats."""
-        return next(spec for spec in self.inputs if spec.kind == "float" and not spec.optional)
+        """The input that sets the type: the first that holds floats, as far as kinds tell."""
+        return next(s for s in self.inputs if s.kind in ("float", "any") and not s.optional)
 
     @cached_property
     def axes(self) -> tuple[str, ...]:
         named = dict.fromkeys(axis for spec in self.inputs for axis in spec.axes)
         return BROADCAST_AXES if self.broadcasts else tuple(named)
-
-    @cached_property
-    def call_slots(self) -> tuple[str, ...]:
-        """Name the arguments that differ between calls of one shape: mostly addresses."""
-        names = [spec.name for spec in self.inputs]
-        return (*names, UPSTREAM, UPSTREAM_STEP, RESULT, TOTAL, *map(gradient_slot, names))
-
-    @cached_property
-    def slots(self) -> tuple[str, ...]:
-        """Name a kernel's 8-byte arguments in order. The bundle format fixes this order."""
-        options = (option.name for option in self.options if not option.is_choice)
-        return (*self.call_slots, *map(size_slot, self.axes), INNER, *options)
 
     @cached_property
     def python(self) -> inspect.Signature:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.broadcasting import Pattern
-from tvmops.runtime.place import Shape
 from tvmops.runtime.signature import BROADCAST_AXES, Signature
 
 Settings = tuple[tuple[str, int | str], ...]

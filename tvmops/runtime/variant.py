@@ -1,95 +1,77 @@
 """What sets one compiled kernel of an operator apart from another."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from tvmops.runtime.broadcasting import Pattern, places_in
-from tvmops.runtime.dtypes import INDEX, compute_type
-from tvmops.runtime.formulas import Formula
+from tvmops.runtime.call_spec import CallSpec, ResultSpec
+from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX, INTEGERS, compute_type, upstream_type
+from tvmops.runtime.fields import Constant
 from tvmops.runtime.options import selected
-from tvmops.runtime.signature import Signature
+from tvmops.runtime.parameters import Parameter, parameters
+from tvmops.runtime.signature import BROADCAST_AXES, Input, Signature
 from tvmops.runtime.tuning import Tuning
 
 
-@dataclass(frozen=True)
-class Bound:
-    """An index that a kernel checks: into `axis` of `target`, and worked out from `source`.
-
-    The source is an integer input, if there is one, and the index is its value if `direct`.
-    The axis of an input goes by its name, and that of a stage by the formula of its size.
-    """
-
-    target: str
-    axis: Formula
-    source: str | None = None
-    direct: bool = False
-
-
-@dataclass(frozen=True)
-class StageSize:
-    """The size of one of a stage's axes, which some calls would make negative."""
-
-    stage: str
-    size: Formula
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What tracing a user's declaration tells: the result's axes, and what a call must check.
-
-    An axis is one of the inputs' by name, or a formula of the kernel's arguments. `dtype` is the
-    result's, unless that holds floats.
-    """
-
-    result: tuple[Formula, ...]
-    bounds: tuple[Bound, ...] = ()
-    extents: tuple[StageSize, ...] = field(default=(), repr=False)
-    dtype: Literal["int64", "bool"] | None = field(default=None, repr=False)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     """The inputs given and their types, the options given in place of None, and the gradients.
 
     The types start with that of the input that sets the result's. `choices` are the options that
-    are a bool or a str. With `wide_upstream`, a 16-bit result's upstream is float32.
-    A kernel's own variant also has its `tuning` if any, and the `outline` of a user's declaration.
+    are a bool, a str or static. With `wide_upstream`, a 16-bit result's upstream is float32.
+    A kernel's own variant also has its `tuning` if any, its `parameters` and its `spec`.
     """
 
     types: tuple[tuple[str, str], ...]
     given: tuple[str, ...] = ()
     gradients: tuple[str, ...] = ()
-    choices: tuple[tuple[str, bool | str], ...] = ()
+    choices: tuple[tuple[str, Constant], ...] = ()
     pattern: Pattern = ()
     wide_upstream: bool = False
     tuning: Tuning | None = None
-    outline: Outline | None = field(default=None, compare=False, repr=False)
+    parameters: tuple[Parameter, ...] = field(default=(), repr=False)
+    spec: CallSpec = field(default=CallSpec(()), repr=False)
+
+    @cached_property
+    def _text(self) -> str:
+        """Variants are compared as text, since choices of 1, 1.0 and True are equal as numbers."""
+        return repr(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Variant) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
     @property
     def dtype(self) -> str:
-        return self.types[0][1]
+        """The leader's type. A `transform` of integers and bools alone computes in float32."""
+        return self.types[0][1] if self.types[0][1] in FLOATS else "float32"
 
     @property
     def compute_type(self) -> str:
         return compute_type(self.dtype)
 
-    def result_type(self, signature: Signature) -> str:
-        if self.outline and self.outline.dtype:
-            return self.outline.dtype
-        return self.compute_type if signature.is_loss else self.dtype
+    def upstream_type(self, result: ResultSpec) -> str:
+        return upstream_type(result.dtype, self.dtype, self.wide_upstream)
 
-    def upstream_type(self, signature: Signature) -> str:
-        return self.compute_type if self.wide_upstream or signature.is_loss else self.dtype
+    def compiled(self, signature: Signature, spec: CallSpec | None = None) -> "Variant":
+        """Return the kernel's own variant. `spec` is a trace's, which a built-in does without."""
+        spec = spec or declared_spec(signature, self)
+        return replace(self, parameters=parameters(signature, len(spec.results)), spec=spec)
 
     def serves(self, wanted: "Variant", signature: Signature) -> bool:
-        """Tell whether this becomes `wanted` by neutral inputs, unit axes and unused gradients."""
-        neutral = {spec.name for spec in signature.inputs if spec.neutral}
-        extra = set(self.types) - set(wanted.types)
+        """Tell whether this can stand in for `wanted`.
+
+        It may have more neutral inputs, unit axes and gradients, and int64 for any integers.
+        """
+        neutral, own = {spec.name for spec in signature.inputs if spec.neutral}, dict(self.types)
         return (
-            set(wanted.types) <= set(self.types)
-            and all(name in neutral for name, _ in extra)
-            and (self.given, self.choices) == (wanted.given, wanted.choices)
+            all(own.get(n) in (t, INDEX if t in INTEGERS else t) for n, t in wanted.types)
+            and own.keys() - dict(wanted.types).keys() <= neutral
+            and (self.given, repr(self.choices)) == (wanted.given, repr(wanted.choices))
             and set(wanted.gradients) <= set(self.gradients)
             and bool(wanted.gradients) == bool(self.gradients)
             and self.wide_upstream == wanted.wide_upstream
@@ -103,13 +85,32 @@ class Variant:
         return ", ".join(parts) + gradients
 
 
+def declared_spec(signature: Signature, variant: Variant) -> CallSpec:
+    """Return what a built-in's signature says of its one result, so that a call needs no trace.
+
+    A function of single elements may write over any input that has all its axes.
+    """
+    dtype = variant.compute_type if signature.is_loss else variant.dtype
+    axes, alike = signature.result or (), []
+    if signature.broadcasts:
+        axes = BROADCAST_AXES[: len(variant.pattern)]
+        alike = [name for name, _ in variant.types if all(name in held for held in variant.pattern)]
+    overwrites = tuple(name for name in alike if (name, dtype) in variant.types)
+    return CallSpec((ResultSpec(axes, dtype, overwrites),))
+
+
+def usual_type(spec: Input, dtype: str) -> str:
+    """Return an input's type in a call on `dtype`, unless another is asked for."""
+    return {"int": INDEX, "labels": INDEX, "bool": BOOL}.get(spec.kind, dtype)
+
+
 def plain_variant(
     signature: Signature, dtype: str, extra: Mapping[str, str | None], options: Mapping[str, Any]
 ) -> Variant:
     """Return the variant that `--dtype`, `--with` and `--set` name, with no gradient."""
     types = {signature.leader.name: dtype}
     for spec in (spec for spec in signature.inputs if spec.name in extra or not spec.optional):
-        usual = extra.get(spec.name) or (dtype if spec.kind == "float" else INDEX)
+        usual = extra.get(spec.name) or usual_type(spec, dtype)
         types.setdefault(spec.name, compute_type(dtype) if spec.neutral else usual)
     defaults = {option.name: option.default for option in signature.options}
     numbers = {o.name: 0 for o in signature.options if o.required and not o.is_choice}

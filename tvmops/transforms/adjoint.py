@@ -4,11 +4,13 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tvmops.ir.axes import either, in_memory_order, split_test
-from tvmops.ir.graph import TRUE, Node, cast, const, reduce, select, substitute, walk
+from tvmops.ir.axes import either, in_memory_order, rename, split_test
+from tvmops.ir.cutting import Holder
+from tvmops.ir.graph import TRUE, Node, apply, cast, const, reduce, select, walk
+from tvmops.ir.operations import NONZERO
 from tvmops.transforms.singularities import is_exponential
 
 
@@ -27,7 +29,11 @@ class Adjoint:
 
     def live_along(self, axes: Iterable[Node]) -> Node:
         """Return the test at a point of more axes, which therefore are not empty."""
-        return substitute(self.live, {along.extent > 0: TRUE for along in axes})
+        return _given(self.live, {along.extent > 0 for along in axes})
+
+    def renamed(self, meanings: Mapping[Node, Node], hold: Holder) -> "Adjoint":
+        live, *factors = (rename(node, meanings, hold) for node in (self.live, *self.factors))
+        return Adjoint(live, tuple(factors))
 
     def summed(self, axes: Iterable[Node], dtype: str) -> "Adjoint":
         """Add up along axes. What an axis does not vary stays outside its sum."""
@@ -37,9 +43,15 @@ class Adjoint:
             varying = [factor for factor in result.factors if along in factor.axes]
             total = reduce("sum", Adjoint(inner, tuple(varying)).value(dtype), along)
             # Perhaps there was no term, or none was live.
-            live &= along.extent > 0 if inner is TRUE else ~total.equals(0)
+            live &= along.extent > 0 if inner is TRUE else apply(NONZERO, total)
             result = Adjoint(live, (total, *(f for f in result.factors if f not in varying)))
         return result
+
+
+def _given(test: Node, facts: set[Node]) -> Node:
+    if facts and test.op in ("and", "or"):
+        return apply(test.op, *(_given(arg, facts) for arg in test.args))
+    return TRUE if test in facts else test
 
 
 def product(factors: Sequence[Node], dtype: str) -> Node:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tvmops.ir.graph import GAP, TRUE, Node, Operand, apply, const, select
+from tvmops.ir.graph import TRUE, Node, Operand, apply, const, select
+from tvmops.ir.operations import MAX_SHIFTED
 
 # How a result moves with one operand: the factors of the derivative, after the test that the
 # operand counts at all. Factors stay apart so that those which a sum does not vary can leave it.
@@ -83,5 +84,5 @@ DERIVATIVES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "acosh": lambda y, x: [(TRUE, apply("rsqrt", x - 1) * apply("rsqrt", x + 1))],
     "atanh": lambda y, x: [(TRUE, 1 / ((1 - x) * (1 + x)))],
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda y, x: [None]),
-    **dict.fromkeys(("cast", "rounded", GAP), lambda y, x: [(TRUE,)]),
+    **dict.fromkeys(("cast", "rounded", MAX_SHIFTED), lambda y, x: [(TRUE,)]),
 }

@@ -1,69 +1,213 @@
-"""Carries the adjoint of a load back to the array that was read."""
+"""Carries the adjoint of a load back to the array that was read, in time linear in the work.
 
-from tvmops.ir.axes import rename
-from tvmops.ir.graph import TRUE, Node, axes_of, axis, const, walk
+An index is inverted where that is possible: one that is linear in an axis, a quotient or remainder
+of one, flattened axes, or a choice between such. One that the solved axes fix, such as a row's
+label, is compared with each element's own. Any other takes a scatter stage.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tvmops.ir.axes import in_memory_order, rename
+from tvmops.ir.cutting import Holder
+from tvmops.ir.function import Stage
+from tvmops.ir.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    apply,
+    axis,
+    cast,
+    ceil_div,
+    const,
+    intern,
+    is_natural,
+    load,
+    maximum,
+    minimum,
+    select,
+    walk,
+)
+from tvmops.ir.indexing import QUOTIENTS, REMAINDERS, canonical, length, linear, radix_pairs
+from tvmops.ir.operations import NONZERO, SCATTER
+from tvmops.ir.ranges import impossible
 from tvmops.transforms.adjoint import Adjoint
 
+_MOST_CHOICES = 4  # In one load's indices. Each doubles the terms.
 
-def scattered(load: Node, adjoint: Adjoint) -> Adjoint:
-    """Return the adjoint at each element of the array: the sum over the points that read it.
 
-    An index that is linear in an axis is solved for that axis. Any other, such as a label, is
-    compared with each element's own.
-    """
-    targets = axes_of(load.data.shape)
-    apart: dict[Node, Node] = {}  # The load's axes, under names that no target has.
-    for used in (node for index in load.args for node in _axes_in(index)):
-        apart.setdefault(used, axis(used.extent, {*targets, *apart.values()}))
-    adjoint = _renamed(adjoint, apart)
-    pending = [(t, rename(index, apart)) for t, index in zip(targets, load.args, strict=True)]
-    pending.sort(key=lambda pair: pair[1].op != "axis")
-    free = list(apart.values())
-    while pending:
-        target, index = pending.pop(0)
+def scattered(
+    read: Node, adjoint: Adjoint, targets: tuple[Node, ...], dtype: str, hold: Holder
+) -> list[Adjoint]:
+    """Return adjoints over `targets`, whose sum is that over the points that read each element."""
+    parts = []
+    for indices, case in _cases(read.args, adjoint, hold):
+        inversion = _Inversion(dict(zip(targets, indices, strict=True)), case, read.axes, hold)
+        if (part := inversion.solved(dtype)) is None:
+            return [_by_scatter(read, adjoint, targets, dtype, hold)]
+        parts.append(part)
+    return parts
+
+
+def _cases(
+    indices: tuple[Node, ...], adjoint: Adjoint, hold: Holder
+) -> Iterator[tuple[tuple[Node, ...], Adjoint]]:
+    """Split on each choice within the indices that the data has no part in, such as a clamp."""
+    nodes = walk(indices)
+    choices = [n for n in nodes if n.op in ("select", "min", "max") and n.axes]
+    if not 0 < len(choices) <= _MOST_CHOICES or any(node.op == "load" for node in nodes):
+        yield indices, adjoint
+        return
+    choice = choices[-1]
+    a, b = choice.args[-2:]
+    test = choice.args[0] if choice.op == "select" else a <= b if choice.op == "min" else b <= a
+    for holds, value in (test, a), (~test, b):
+        chosen = adjoint.renamed({choice: value}, hold)
+        case = Adjoint(holds & chosen.live, chosen.factors)
+        yield from _cases(tuple(rename(index, {choice: value}) for index in indices), case, hold)
+
+
+def _by_scatter(
+    read: Node, adjoint: Adjoint, targets: tuple[Node, ...], dtype: str, hold: Holder
+) -> Adjoint:
+    """The sum is in float64, since any number of terms may meet in one element."""
+    term = cast(adjoint.value(dtype), "float64")
+    value = intern(SCATTER, "float64", (term, *read.args))
+    buffer = Buffer("stage", "float64", read.data.shape, temporary=True)
+    hold.stages.append(Stage(buffer, tuple(in_memory_order(read.axes, read)), value))
+    total = load(buffer, targets, dtype)
+    return Adjoint(apply(NONZERO, total), (total,))
+
+
+@dataclass
+class _Inversion:
+    """Solves `indices[target] == target` for the load's axes. Those left `free` are summed over."""
+
+    indices: dict[Node, Node]
+    adjoint: Adjoint
+    axes: frozenset[Node]
+    hold: Holder
+
+    def __post_init__(self) -> None:
+        self._taken = {*self.indices, *self.axes}
+        same = {target for target, index in self.indices.items() if index is target}
+        self.indices = {t: canonical(index) for t, index in self.indices.items() if t not in same}
+        self._free: list[Node] = []
+        self._stands_for: dict[Node, Node] = {}
+        others = sorted(self.axes - same, key=lambda own: own.order)
+        self._replace({own: self._new(own.extent) for own in others})
+
+    def solved(self, dtype: str) -> Adjoint | None:
+        """Return the adjoint over the targets, or None if that would take a search."""
+        steps = (self._plain, self._flattened, self._linear, self._remainder, self._quotient)
+        while any(step(t, index) for step in steps for t, index in list(self.indices.items())):
+            pass
+        live = self.adjoint.live
+        for target, index in self.indices.items():
+            if not index.axes.isdisjoint(self._free):
+                return None
+            live &= target.equals(index)
+        total = Adjoint(live, self.adjoint.factors).summed(self._free, dtype)
+        total = total.renamed(self._stands_for, self.hold)
+        live = total.live
+        for short, target in self._stands_for.items():
+            live = (target < short.extent) & live
+        return Adjoint(live, total.factors)
+
+    def _plain(self, target: Node, index: Node) -> bool:
+        return index in self._free and self._solve(target, index, target, TRUE)
+
+    def _flattened(self, target: Node, index: Node) -> bool:
+        """Take `outer * size + inner` for one axis, in an index or under its divisions."""
+        while index.op in (*QUOTIENTS, *REMAINDERS):
+            index = index.args[0]
+        for outer, inner in radix_pairs(index):
+            if outer in self._free and inner in self._free:
+                both = self._new(outer.extent * inner.extent)
+                quotient = apply("floordiv", both, length(inner))
+                self._replace({outer: quotient, inner: both - quotient * length(inner)})
+                return True
+        return False
+
+    def _linear(self, target: Node, index: Node) -> bool:
+        found = {own: terms for own in self._free if (terms := linear(index, own))}
+        fixed = [own for own in reversed(found) if found[own][0].op == "const"]
         # The others are summed over, so solve for one that grows with the array, not a window's.
-        linear = [a for a in reversed(free) if _linear(index, a)]
-        own = max(linear, key=lambda a: target.extent in walk([a.extent]), default=None)
-        if own is None:
-            adjoint = Adjoint(adjoint.live & target.equals(index), adjoint.factors)
-            continue
-        point, exists = _solved(index, own, target)
-        adjoint = _renamed(adjoint, {own: point})
-        adjoint = Adjoint(exists & adjoint.live, adjoint.factors)
-        pending = [(t, rename(other, {own: point})) for t, other in pending]
-        free.remove(own)
-    return adjoint.summed(free, load.dtype)
+        grows = [own for own in found if target.extent in walk([own.extent])]
+        if not fixed or (grows and set(grows).isdisjoint(fixed)):
+            return False
+        own = max(fixed, key=grows.__contains__)
+        step, distance = found[own][0], target - found[own][1]
+        if abs(step.data) == 1:
+            return self._solve(target, own, distance * step, TRUE)
+        return self._solve(target, own, distance // step, (distance % step).equals(0))
+
+    def _remainder(self, target: Node, index: Node) -> bool:
+        if index.op not in REMAINDERS or not (found := self._counted(index)):
+            return False
+        (own, offset), divisor = found, index.args[1]
+        if not _is_positive(divisor) and divisor is not length(target):
+            return False
+        if divisor is not length(target):
+            target = self._first_of(target, divisor)
+        point = apply("floormod", target - offset, divisor)
+        if length(own) is not divisor:
+            point += self._new(ceil_div(own.extent, maximum(divisor, 1))) * divisor
+        return self._solve(target, own, point, TRUE)
+
+    def _quotient(self, target: Node, index: Node) -> bool:
+        if index.op not in QUOTIENTS or not (found := self._counted(index)):
+            return False
+        (own, offset), divisor = found, index.args[1]
+        if _is_positive(divisor):
+            if not offset.axes:
+                target = self._first_of(target, (own.extent + offset) // divisor + 1)
+            return self._solve(target, own, target * divisor + self._new(divisor) - offset, TRUE)
+        if offset is not const(0) or index.op != "floordiv":
+            return False
+        # A divisor of 0 sends every point to 0. A negative one sends the first there, and no other.
+        run = select(divisor.equals(0), own.extent, minimum(maximum(divisor, 1), own.extent))
+        target = self._first_of(target, ceil_div(own.extent, maximum(run, 1)))
+        point = target * run + self._new(maximum(run, 0))
+        return self._solve(target, own, point, (divisor >= 0) | target.equals(0))
+
+    def _first_of(self, target: Node, count: Node) -> Node:
+        """Return an axis over the only elements that can be read. The others need no sum."""
+        short = axis(maximum(minimum(target.extent, count), 0), self._taken)
+        self._taken.add(short)
+        self._stands_for[short], self.indices[short] = target, self.indices.pop(target)
+        return short
+
+    def _counted(self, index: Node) -> tuple[Node, Node] | None:
+        """Return the free axis that a dividend counts along, and the rest of it."""
+        dividend, divisor = index.args
+        floored = index.op.startswith("floor") or is_natural(dividend)
+        own = [own for own in self._free if own in dividend.axes]
+        found = linear(dividend, own[0]) if floored and len(own) == 1 and not divisor.axes else None
+        return (own[0], found[1]) if found and found[0] is const(1) else None
+
+    def _solve(self, target: Node, own: Node, point: Node, exists: Node) -> bool:
+        point = canonical(point)
+        tests, exists = (exists, point >= 0, point < own.extent), TRUE
+        for test in (test for test in tests if not impossible(~test)):
+            exists &= test
+        index = self.indices.pop(target)
+        self._replace({index: target, own: point} if index is not own else {own: point})
+        self.adjoint = Adjoint(exists & self.adjoint.live, self.adjoint.factors)
+        return True
+
+    def _new(self, extent: Node) -> Node:
+        self._free.append(own := axis(extent, self._taken))
+        self._taken.add(own)
+        return own
+
+    def _replace(self, meanings: Mapping[Node, Node]) -> None:
+        self._free = [own for own in self._free if own not in meanings]
+        self.adjoint = self.adjoint.renamed(meanings, self.hold)
+        self.indices = {
+            t: canonical(rename(i, meanings, self.hold)) for t, i in self.indices.items()
+        }
 
 
-def _axes_in(node: Node) -> list[Node]:
-    """List the free axes in an order that is the same in every process."""
-    if node.op == "axis":
-        return [node]
-    return [a for arg in node.args if arg.axes for a in _axes_in(arg) if a in node.axes]
-
-
-def _renamed(adjoint: Adjoint, meanings: dict[Node, Node]) -> Adjoint:
-    factors = tuple(rename(factor, meanings) for factor in adjoint.factors)
-    return Adjoint(rename(adjoint.live, meanings), factors)
-
-
-def _solved(index: Node, own: Node, target: Node) -> tuple[Node, Node]:
-    """Return the point of `own` at which the index is `target`, and the test that there is one."""
-    if index is own:
-        return target, TRUE if own.extent is target.extent else target < own.extent
-    step, distance = _linear(index, own), target - rename(index, {own: const(0)})
-    point = distance // step
-    return point, (distance % step).equals(0) & (point >= 0) & (point < own.extent)
-
-
-def _linear(index: Node, own: Node) -> int:
-    """Return how far the index moves with each step of an axis, or 0 if that is not fixed."""
-    if index is own:
-        return 1
-    if index.op not in ("add", "sub", "mul") or sum(own in a.axes for a in index.args) != 1:
-        return 0
-    first = own in index.args[0].axes
-    moving, other = index.args if first else index.args[::-1]
-    if index.op == "mul":
-        return _linear(moving, own) * other.data if other.op == "const" else 0
-    return _linear(moving, own) * (-1 if index.op == "sub" and not first else 1)
+def _is_positive(node: Node) -> bool:
+    return node.op == "const" and node.data > 0

@@ -6,8 +6,9 @@ The proof follows what each node does when the maximum alone rises by d.
 
 from dataclasses import dataclass
 
-from tvmops.ir.graph import GAP, Node, const, walk
-from tvmops.ir.stages import MARKS
+from tvmops.ir.function import Function
+from tvmops.ir.graph import Node, const, walk
+from tvmops.ir.operations import MAX_SHIFTED
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,13 @@ class _Response:
 _NONE = _Response(False, 0)
 
 
-def cancels(peak: Node, result: Node) -> bool:
-    """Tell whether `result` is the same function of the inputs for any value of `peak`."""
+def cancels(peak: Node, function: Function) -> bool:
+    """Tell whether the results are the same function of the inputs for any value of `peak`."""
     responses: dict[Node, _Response | None] = {peak: _Response(False, 1)}
-    for node in walk([result], {peak}):
+    for node in walk((stage.value for stage in function.stages), {peak}):
         found = [responses[arg] for arg in node.args]
+        if node.op == "load" and (stage := function.definitions.get(node.data)):
+            found.append(_NONE if responses[stage.value] is _NONE else None)
         known = [response for response in found if response]
         if len(known) < len(found):
             responses[node] = None
@@ -39,12 +42,15 @@ def cancels(peak: Node, result: Node) -> bool:
             responses[node] = None  # It mixes elements that have different peaks.
         else:
             responses[node] = _respond(node, *known)
-    return responses[result] is _NONE
+    # A gradient that is written by hand need not cancel where the value does.
+    written = [buffer for custom in function.custom_gradients for buffer in custom.inputs]
+    watched = (s for s in function.stages if s.is_result or s.buffer in written)
+    return all(responses[stage.value] is _NONE for stage in watched)
 
 
 def _respond(node: Node, a: _Response, b: _Response = _NONE, *rest: _Response) -> _Response | None:
     op = node.op
-    if op in (GAP, *MARKS):
+    if op == MAX_SHIFTED:
         return a
     if op == "exp" and not a.scales:
         return _Response(True, a.count, a.factors)

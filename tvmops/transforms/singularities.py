@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tvmops.ir.axes import anywhere, either
-from tvmops.ir.graph import FALSE, GAP, TRUE, Node, apply, walk
+from tvmops.ir.graph import FALSE, TRUE, Node, apply, walk
+from tvmops.ir.operations import MAX_SHIFTED
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ _POLES = {"rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "atanh": 1}
 
 def is_exponential(node: Node) -> bool:
     """Tell whether a node overflows at an operand of ordinary size."""
-    return node.op in _EXPONENTIALS and node.args[0].op != GAP
+    return node.op in _EXPONENTIALS and node.args[0].op != MAX_SHIFTED
 
 
 class Singularities:

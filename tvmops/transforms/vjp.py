@@ -1,4 +1,4 @@
-"""Derives gradients in reverse mode.
+"""Reverse mode: from a function to one that also gives its inputs' gradients.
 
 A node is a tensor over its axes, and so is its adjoint. Where an operand has fewer axes than its
 user, which is a broadcast, its adjoint is summed over the others.
@@ -6,11 +6,26 @@ user, which is a broadcast, its adjoint is summed over the others.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from tvmops.errors import NoGradientError
-from tvmops.ir.graph import TRUE, Buffer, Node, cast, const, reduce, select, walk
-from tvmops.ir.stages import MARKS
+from tvmops.ir.cutting import Holder, cut, expanded
+from tvmops.ir.function import CustomGradient, Function, Stage
+from tvmops.ir.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    apply,
+    axes_of,
+    cast,
+    const,
+    load,
+    reduce,
+    select,
+    walk,
+)
+from tvmops.ir.operations import NONZERO
 from tvmops.transforms.adjoint import Adjoint, added, chained
 from tvmops.transforms.derivatives import DERIVATIVES
 from tvmops.transforms.scatter import scattered
@@ -18,42 +33,121 @@ from tvmops.transforms.shifts import cancels
 from tvmops.transforms.singularities import Singularities
 
 
-def gradients(result: Node, upstream: Node, inputs: Sequence[Buffer]) -> list[Node]:
-    """Return each input's gradient, over `axes_of` its shape."""
-    nodes, active = walk([result]), set()
-    for node in nodes:
-        moves = node.data in inputs if node.op == "load" else any(a in active for a in node.args)
-        if moves and "float" in node.dtype and not (node.op == "amax" and cancels(node, result)):
-            active.add(node)
+def vjp(
+    function: Function,
+    seeds: Mapping[Buffer, Adjoint],
+    gradients: Mapping[Buffer, Buffer],
+    real: str,
+) -> Function:
+    """Return the function with one more result for each input in `gradients`.
 
-    singularities = Singularities()
-    seed = Adjoint(TRUE, (upstream,)).summed(upstream.axes - result.axes, upstream.dtype)
-    arriving: dict[Node | Buffer, list[Adjoint]] = defaultdict(list, {result: [seed]})
-    for node in reversed(nodes):
-        if node not in active or not arriving[node]:
-            continue
-        adjoint = added(arriving[node], node.dtype)
+    `seeds` are the results' adjoints, over their own axes. `real` is the compute type.
+    """
+    if not gradients:
+        return replace(function, custom_gradients=()).with_stages(function.stages)
+    sweep = _Sweep(expanded(function), seeds, gradients, real)
+    stages = sweep.run()
+    for source, target in gradients.items():
+        stages.append(Stage(target, axes_of(source.shape), sweep.adjoint_of(source)))
+    return cut(Function((*stages, *sweep.hold.stages), checks=sweep.function.checks))
+
+
+class _Sweep:
+    """One walk from the results back to the inputs."""
+
+    def __init__(
+        self,
+        function: Function,
+        seeds: Mapping[Buffer, Adjoint],
+        inputs: Mapping[Buffer, Buffer],
+        real: str,
+    ) -> None:
+        self.function, self.hold, self._real = function, Holder(function), real
+        self._customs = {out: c for c in function.custom_gradients for out in c.outputs}
+        self._delivered: set[CustomGradient] = set()
+        self._singularities = Singularities()
+        self._arriving: dict[Node | Buffer, list[Adjoint]] = defaultdict(list)
+        self._arriving |= {buffer: [seed] for buffer, seed in seeds.items()}
+        self._active: set[Node | Buffer] = set(inputs)
+        self._nodes: dict[Stage, list[Node]] = {}  # Those that no earlier stage holds.
+        seen: set[Node] = set()
+        for stage in function.stages:
+            seen.update(nodes := walk([stage.value], seen))
+            self._nodes[stage] = nodes
+            for node in filter(self._moves, nodes):
+                self._active.add(node)
+            custom = self._customs.get(stage.buffer)
+            sources = custom.inputs if custom else [stage.value]
+            if "float" in stage.value.dtype and not self._active.isdisjoint(sources):
+                self._active.add(stage.buffer)
+
+    def _moves(self, node: Node) -> bool:
+        sources = [node.data] if node.op == "load" else node.args
+        moves = "float" in node.dtype and not self._active.isdisjoint(sources)
+        return moves and not (node.op == "amax" and cancels(node, self.function))
+
+    def run(self) -> list[Stage]:
+        """Return the function's stages, with the upstreams of hand-written gradients defined."""
+        stages = dict(self.function.definitions)
+        for stage in reversed(self.function.stages):
+            if stage.buffer in self._active and self._arriving[stage.buffer]:
+                if custom := self._customs.get(stage.buffer):
+                    upstream = custom.upstreams[custom.outputs.index(stage.buffer)]
+                    value = cast(self.adjoint_of(stage.buffer), upstream.dtype)
+                    stages[upstream] = Stage(upstream, stage.axes, value)
+                    self._deliver(custom)
+                else:
+                    self._enter(stage)
+            for node in reversed(self._nodes[stage]):
+                if node in self._active and self._arriving[node]:
+                    self._pass_on(node, added(self._arriving.pop(node), node.dtype))
+        return list(stages.values())
+
+    def adjoint_of(self, buffer: Buffer) -> Node:
+        parts = self._arriving[buffer]
+        return added(parts, self._real).value(self._real) if parts else const(0, self._real)
+
+    def _axes(self, buffer: Buffer) -> tuple[Node, ...]:
+        stage = self.function.definitions.get(buffer)
+        return stage.axes if stage else axes_of(buffer.shape)
+
+    def _deliver(self, custom: CustomGradient) -> None:
+        for source, gradient in zip(custom.inputs, custom.gradients, strict=True):
+            if source in self._active and custom not in self._delivered:
+                if isinstance(gradient, str):
+                    raise NoGradientError(gradient)
+                self._arriving[source].append(Adjoint(TRUE, (load(gradient, self._axes(source)),)))
+        self._delivered.add(custom)
+
+    def _enter(self, stage: Stage) -> None:
+        """An intermediate's adjoint is a stage too, or a chain of them would grow exponentially."""
+        dtype = self._real if stage.is_result else stage.value.dtype
+        adjoint = added(self._arriving[stage.buffer], dtype)
+        if not stage.is_result:
+            label = stage.buffer.label and f"d_{stage.buffer.label}"
+            total = self.hold(adjoint.value(dtype), label)
+            adjoint = Adjoint(TRUE if adjoint.live is TRUE else apply(NONZERO, total), (total,))
+        self._arriving[stage.value].append(
+            adjoint.summed(set(stage.axes) - stage.value.axes, dtype)
+        )
+
+    def _pass_on(self, node: Node, adjoint: Adjoint) -> None:
         if node.op == "load":
-            arriving[node.data].append(scattered(node, adjoint))
-            continue
+            parts = scattered(node, adjoint, self._axes(node.data), node.dtype, self.hold)
+            self._arriving[node.data] += parts
+            return
         for operand, axes, (test, *factors) in _slopes(node):
-            if operand in active:
-                test &= singularities.counts(node, operand, adjoint.factors)
+            if operand in self._active:
+                test &= self._singularities.counts(node, operand, adjoint.factors)
                 factors = [f if isinstance(f, Node) else const(f, node.dtype) for f in factors]
                 live = adjoint.live_along(axes - node.axes)
                 part = Adjoint(live & test, chained(adjoint.factors, factors))
-                arriving[operand].append(part.summed(axes - operand.axes, node.dtype))
-
-    dtype = upstream.dtype
-    parts = (arriving[buffer] for buffer in inputs)
-    return [added(each, dtype).value(dtype) if each else const(0, dtype) for each in parts]
+                self._arriving[operand].append(part.summed(axes - operand.axes, node.dtype))
 
 
 def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
     """Yield each operand that counts, the axes along which it is used, and its slope."""
-    if node.op in MARKS:
-        yield node.args[0], node.axes, (TRUE,)
-    elif node.op == "sum":
+    if node.op == "sum":
         body, along = node.args
         yield body, node.axes | {along}, (TRUE,)
     elif node.is_reduction:

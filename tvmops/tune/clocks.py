@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tvmops.runtime.cuda.backends import DeviceArray, PlainBackend
 from tvmops.runtime.cuda.driver import RealGpu
-from tvmops.runtime.cuda.places import DeviceArray, PlainPlace
 
 # Clearing this much pushes the inputs out of any L2 cache. It also keeps the GPU busy while Python
 # queues the launch, so that the events enclose no idle time.
@@ -53,8 +53,8 @@ def gpu_clock(gpu: RealGpu) -> GpuClock:
 
 
 @dataclass(frozen=True)
-class KeptWorkspace(PlainPlace):
-    """A place for timed launches. The driver's allocator would wait for the GPU in each."""
+class KeptWorkspace(PlainBackend):
+    """A backend for timed launches. The driver's allocator would wait for the GPU in each."""
 
     kept: dict[int, Any] = field(default_factory=dict, compare=False)
 

@@ -13,8 +13,8 @@ from tvmops.codegen.compilers import Compilers
 from tvmops.codegen.toolchain import TVM_VERSIONS
 from tvmops.errors import Error
 from tvmops.runtime.tuning import Settings
-from tvmops.tune.stations import Stations
-from tvmops.tune.subjects import Call
+from tvmops.tune.runners import Runner
+from tvmops.tune.subjects import TuningTask
 from tvmops.tune.trials import Compiled, Trial, Work
 from tvmops.version import VERSION
 
@@ -32,7 +32,7 @@ KEPT_PAIRS = 64  # In a record.
 class Progress:
     """A call's new trials, the number in the log before, the best speed-up, and the result."""
 
-    call: Call
+    call: TuningTask
     trials: Sequence[Record]
     resumed: int
     best: float
@@ -51,14 +51,14 @@ class Tuner:
 
     def __init__(
         self,
-        call: Call,
-        stations: Stations,
+        call: TuningTask,
+        runner: Runner,
         compilers: Compilers,
         folder: Path,
         report: Callable[[Progress], None],
     ) -> None:
         self._call, self._report = call, report
-        self._stations, self._compilers = stations, compilers
+        self._runner, self._compilers = runner, compilers
         self._log = logs.path_in(folder, call.subject.target, call.subject.operator)
         logs.append(self._log, [])  # Fail now if it cannot be written.
         self._measured: list[Record] = []
@@ -114,7 +114,7 @@ class Tuner:
     def _try(self, work: Work, batch: Sequence[Settings], deadline: float) -> None:
         # Half of the time that is left, so that what gets compiled also gets measured.
         built = self._build(batch, (time.monotonic() + deadline) / 2)
-        for compiled, trial in self._stations.measure(work, built, TRIAL_SECONDS, deadline):
+        for compiled, trial in self._runner.measure(work, built, TRIAL_SECONDS, deadline):
             self._add(self._record(compiled, trial))
 
     def _build(self, batch: Sequence[Settings], deadline: float) -> list[Compiled]:
@@ -138,7 +138,7 @@ class Tuner:
 
         def timed(candidates: Sequence[Compiled], share: float) -> list[tuple[Compiled, Record]]:
             seconds = share * (deadline - time.monotonic()) / max(len(candidates), 1)
-            trials = self._stations.measure(work, candidates, max(seconds, 0), deadline)
+            trials = self._runner.measure(work, candidates, max(seconds, 0), deadline)
             return [(c, self._record(c, trial)) for c, trial in trials if trial.status == "ok"]
 
         heats = timed(finalists, 0.25) if len(finalists) > 1 else []
@@ -164,7 +164,7 @@ class Tuner:
             trial.status,
             times,
             default_times,
-            dict(trial.hardware or self._stations.host.hardware),
+            dict(trial.hardware or self._runner.host.hardware),
             {"tvmops": VERSION, **TVM_VERSIONS},
             datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             problem=trial.problem,

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tvmops.child import Child, Ended
 from tvmops.errors import InvalidArgumentError, UnavailableError
+from tvmops.runtime.cuda.backends import find_gpu
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, can_run
-from tvmops.runtime.cuda.places import find_gpu
 from tvmops.runtime.processor import model_name, runnable_levels
 from tvmops.runtime.threads import get_num_threads
 from tvmops.tune.trials import Compiled, Host, Trial, Work

@@ -14,11 +14,14 @@ from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import Declared
 from tvmops.frontend.workload import Workload
 from tvmops.ir.graph import TRUE, Node, argument, const, substitute
+from tvmops.runtime.backend import Shape
+from tvmops.runtime.extents import check_requirements
+from tvmops.runtime.formulas import names_in
 from tvmops.runtime.options import check_options
-from tvmops.runtime.place import Shape
-from tvmops.runtime.plan import Request, request
+from tvmops.runtime.plan import Request, request, scalars_of
 from tvmops.runtime.signature import INNER, size_slot
 from tvmops.runtime.tuning import Settings
+from tvmops.runtime.variant import plain_variant
 from tvmops.schedules import knobs
 
 SAMPLE_ELEMENTS = 1 << 20
@@ -26,7 +29,7 @@ SAMPLE_ROWS = 37  # At most. No vector divides it.
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class TuningTask:
     """One call to tune, for one target."""
 
     operator: Declared[...]
@@ -61,7 +64,9 @@ class Call:
         return space
 
 
-def call_of(operator: Declared[...], work: Workload, wrt: tuple[str, ...], target: str) -> Call:
+def call_of(
+    operator: Declared[...], work: Workload, wrt: tuple[str, ...], target: str
+) -> TuningTask:
     signature, shape = operator._signature, work.shape
     if not math.prod(shape):
         raise InvalidArgumentError(f"--shape: {'x'.join(map(str, shape))} has no elements to time.")
@@ -70,13 +75,18 @@ def call_of(operator: Declared[...], work: Workload, wrt: tuple[str, ...], targe
     rows = min(max(SAMPLE_ELEMENTS // math.prod(shape[1:]), 2), SAMPLE_ROWS)
     classes_first = signature.has_axis and options["axis"] in (0, -len(shape))
     shorter = by_row and not classes_first and rows + 1 < shape[0]
+    # Fewer rows might fail a requirement that the call's own count passes.
+    spec = operator._spec(plain_variant(signature, work.dtype, work.extra, options), lambda: None)
+    tested = {name for requirement in spec.requirements for name in names_in(requirement.test)}
+    shorter = shorter and tested.isdisjoint(map(size_slot, signature.inputs[0].axes[:1]))
     few, rng = (rows, *shape[1:]) if shorter else shape, np.random.default_rng(0)
     sample = make_inputs(operator, rng, few, work.dtype, work.extra, options, work.others)
     shapes = {name: array.shape for name, array in sample.items()}
     if shorter:
         shapes |= {name: (shape[0], *s[1:]) for name, s in shapes.items() if name in by_row}
     layouts = tuple((shapes[n], sample[n].dtype) if n in sample else None for n in operator._names)
-    asked = request(signature, layouts, tuple(map(operator._names.index, wrt)), options, None)
+    asked = request(signature, layouts, tuple(map(operator._names.index, wrt)), options)
+    check_requirements(signature.name, spec, scalars_of(signature, asked.sizes, options))
     changed = {o.name: options[o.name] for o in signature.options if options[o.name] != o.default}
     subject = Subject(
         operator.__name__,
@@ -88,4 +98,4 @@ def call_of(operator: Declared[...], work: Workload, wrt: tuple[str, ...], targe
         asked.extent,
         row_range(asked.extent.rows),
     )
-    return Call(operator, subject, asked, sample, shapes)
+    return TuningTask(operator, subject, asked, sample, shapes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.artifacts.records import Status
-from tvmops.runtime.place import Shape
+from tvmops.runtime.backend import Shape
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 

@@ -5,25 +5,25 @@ from typing import Any
 
 from tvmops.child import answer_requests
 from tvmops.errors import Error, UnavailableError
+from tvmops.runtime.cuda.backends import find_gpu
 from tvmops.runtime.cuda.gpu import Gpu, GpuError
-from tvmops.runtime.cuda.places import find_gpu
-from tvmops.tune.contest import Contest
+from tvmops.tune.comparison import Comparison
 from tvmops.tune.trials import Compiled, Trial, Work
 
 
 class _Worker:
     _gpu: Gpu | None = None
-    _contest: Contest | None = None
+    _comparison: Comparison | None = None
 
     def start(self, device: str) -> None:
         self._gpu = find_gpu("tune") if device == "cuda" else None
 
     def prepare(self, work: Work) -> float:
         """Return the time of the default kernel's call."""
-        self._contest = None  # The last work's arrays go before the next one's come.
+        self._comparison = None  # The last work's arrays go before the next one's come.
         try:
-            self._contest = Contest(work, self._gpu)
-            return self._contest.call_seconds
+            self._comparison = Comparison(work, self._gpu)
+            return self._comparison.call_seconds
         except MemoryError:
             problem = "there is not enough memory. Try a smaller --shape"
         except GpuError as error:
@@ -33,9 +33,9 @@ class _Worker:
         )
 
     def trial(self, compiled: Compiled, seconds: float) -> Trial:
-        assert self._contest
+        assert self._comparison
         try:
-            return self._contest.trial(compiled, seconds)
+            return self._comparison.trial(compiled, seconds)
         except (Error, GpuError, MemoryError) as error:
             return Trial("crashed", problem=str(error).rstrip(".") or "it ran out of memory")
 

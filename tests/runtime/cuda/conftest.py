@@ -114,14 +114,14 @@ def mock(_mock_library, use_driver, tmp_path):
 def torch_on(monkeypatch):
     """Return a function that has host tensors pass for tensors on a GPU, with a current stream."""
     torch = pytest.importorskip("torch")
-    from tvmops.runtime.pytorch import places, shortcuts
+    from tvmops.integrations.torch import backends, shortcuts
 
     def pretend(gpu, stream):
-        def place_of(operator, tensor):
-            return places.CudaTensors(gpu, tensor.device)
+        def backend_of(operator, tensor):
+            return backends.CudaTensors(gpu, tensor.device)
 
         current = SimpleNamespace(cuda_stream=stream)
-        monkeypatch.setattr(places, "place_of", place_of)
+        monkeypatch.setattr(backends, "backend_of", backend_of)
         monkeypatch.setattr(shortcuts.Shortcut, "call", lambda *_: None)  # They are for the CPU.
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
         return torch

@@ -14,7 +14,7 @@ import tvmops
 from tvmops.errors import CorruptFileError, UnavailableError
 from tvmops.runtime import manifest
 from tvmops.runtime.cuda import driver
-from tvmops.runtime.cuda.places import DeviceArray
+from tvmops.runtime.cuda.backends import DeviceArray
 from tvmops.runtime.processor import runnable_levels
 
 NAME = "softmax_with_cross_entropy"

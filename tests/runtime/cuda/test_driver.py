@@ -17,8 +17,8 @@ from tvmops.cli import main
 from tvmops.codegen import nvcc
 from tvmops.errors import InvalidArgumentError, UnavailableError
 from tvmops.runtime.cuda import driver
+from tvmops.runtime.cuda.backends import DeviceArray, PlainBackend, find_gpu
 from tvmops.runtime.cuda.gpu import Code
-from tvmops.runtime.cuda.places import DeviceArray, PlainPlace, find_gpu
 
 NAME = "softmax_with_cross_entropy"
 STREAM = 0x7F12_3456_7890  # Too wide for an int, as real handles are.
@@ -218,7 +218,7 @@ def test_plain_arrays_go_there_and_back_and_are_freed(mock, host):
 
 def test_a_plain_array_of_huge_labels_does_not_wrap(mock):
     array = DeviceArray.upload(driver.gpu(0), np.array([2**64 - 100], np.uint64))
-    assert PlainPlace(array.gpu).readable(array, np.dtype(np.int64)).download() == [2**63 - 1]
+    assert PlainBackend(array.gpu).readable(array, np.dtype(np.int64)).download() == [2**63 - 1]
 
 
 @pytest.mark.filterwarnings("error")

@@ -11,7 +11,7 @@ NAME = "softmax_with_cross_entropy"
 FIRST_CALL = """
     import numpy as np, tvmops
     from tvmops.runtime.cuda import driver
-    from tvmops.runtime.cuda.places import DeviceArray
+    from tvmops.runtime.cuda.backends import DeviceArray
 
     x = DeviceArray.upload(driver.gpu(0), np.ones(5, np.float32))
 

@@ -9,8 +9,8 @@ from torch.torch_version import TorchVersion
 from torch_cases import gradients, labels_for, randn
 
 import tvmops
-from tvmops.runtime.linear.products import TorchProducts
-from tvmops.runtime.pytorch.places import HOST_TENSORS
+from tvmops.integrations.torch.backends import HOST_TENSORS
+from tvmops.integrations.torch.products import TorchProducts
 
 
 @pytest.fixture(params=["2.9.1+cu128", "2.10.0"])

@@ -13,8 +13,8 @@ from tvmops.check.compare import errors
 from tvmops.check.emulator import Emulator, compiled
 from tvmops.check.on_gpu import OnGpu
 from tvmops.check.samples import make_inputs
+from tvmops.runtime.cuda.backends import DeviceArray
 from tvmops.runtime.cuda.launches import SHARED_LIMIT
-from tvmops.runtime.cuda.places import DeviceArray
 from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.variant import Variant
 

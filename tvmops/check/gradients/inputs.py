@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tvmops.check.gradients.settings import invalid, is_integer
-from tvmops.runtime.arguments import is_tensor, place_of
+from tvmops.integrations.torch.library import is_tensor
+from tvmops.runtime.arguments import backend_of
 from tvmops.runtime.arrays import as_array, check_unmasked
 
 
@@ -37,8 +38,8 @@ def from_tensor(name: str, value: Any) -> Any:
     """Return a tensor's values as a NumPy array, and anything else as it is."""
     if not is_tensor(value):
         return value
-    tensor = place_of("check_grad", value).accept("check_grad", name, value).detach().cpu()
-    return place_of("check_grad", tensor).numpy(tensor)
+    tensor = backend_of("check_grad", value).accept("check_grad", name, value).detach().cpu()
+    return backend_of("check_grad", tensor).numpy(tensor)
 
 
 def make_input(name: str, position: int, value: Any, *, differentiable: bool = True) -> Input:

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.gradients.inputs import Input, from_tensor, make_input, select
+from tvmops.check.gradients.inputs import Input, from_tensor, is_float, make_input, select
 from tvmops.check.gradients.settings import invalid
+from tvmops.check.unrounded import Unrounded
 from tvmops.errors import UnavailableError
+from tvmops.frontend.declaration import UserOperator
 from tvmops.runtime.advice import without_conversion
-from tvmops.runtime.differentiable import Differentiable
+from tvmops.runtime.differentiable import Differentiable, as_tuple
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,20 @@ def _of_operator(
             keywords[spec.name] = given.value
     chosen = select(inputs, wrt, [[*before, *inputs[: len(args)]], inputs])
     names = tuple(given.name for given in chosen)
+    if isinstance(operator, UserOperator) and any(
+        map(_is_narrow, as_tuple(operator(*ours, **keywords)))
+    ):
+        operator = Unrounded(operator)  # Differences of a result in fewer bits would be noise.
     forward = functools.partial(operator, *ours, **keywords)
 
     def backward(upstream: Any) -> Sequence[Any]:
         return operator.value_and_grad(*ours, wrt=names, upstream=upstream, **keywords)[1]
 
     return Subject(operator.__name__, chosen, forward, backward)
+
+
+def _is_narrow(result: Any) -> bool:
+    return is_float(result) and result.itemsize < 8
 
 
 def lacks_float64(error: UnavailableError) -> UnavailableError:

@@ -3,7 +3,7 @@
 import functools
 import io
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tvmops.errors import UnavailableError
@@ -11,7 +11,6 @@ from tvmops.runtime.cuda.gpu import Code, Gpu, GpuError
 from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE, Description
 from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import Run
-from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
 SOURCE, BINARY, DESCRIPTION = ".cu", ".fatbin", ".json"
@@ -24,22 +23,22 @@ class CudaKernel:
         self.variant, self._gpu = variant, gpu
         with zipfile.ZipFile(io.BytesIO(module)) as archive:
             self.description = Description.from_json(archive.read(symbol + DESCRIPTION))
-            names = tuple(step.name for step in self.description.steps)
+            names = tuple(dict.fromkeys(step.name for step in self.description.steps))
             self.code = Code(names, archive.read(symbol + SOURCE), archive.read(symbol + BINARY))
 
     @functools.cached_property
     def _handles(self) -> dict[str, Any]:
         return self._gpu.load(self.code)
 
-    def prepare(self, signature: Signature, scalars: Mapping[str, float]) -> Run:
+    def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
         gpu = self._gpu
         planned = self.description.for_sizes({**scalars, SHARED_LIMIT: gpu.shared_limit})
 
-        def run(place: Any, words: Sequence[int]) -> int:
+        def run(backend: Any, words: Mapping[str, int]) -> int:
             # The caller's allocator orders the memory's reuse after this stream's work.
-            workspace = place.workspace(planned.workspace_bytes)
-            addresses = dict(zip(signature.call_slots, words, strict=True))
-            addresses[WORKSPACE], stream = place.address(workspace), place.stream()
+            workspace = backend.workspace(planned.workspace_bytes)
+            addresses = {**words, WORKSPACE: backend.address(workspace)}
+            stream = backend.stream()
             try:
                 with gpu.active():
                     for step in planned.steps:
@@ -48,7 +47,7 @@ class CudaKernel:
                         gpu.launch(self._handles[step.name], *size, stream, given)
             except GpuError as error:
                 raise UnavailableError(
-                    f"{signature.name}: the CUDA kernel cannot run on {gpu.name}: {error}."
+                    f"{name}: the CUDA kernel cannot run on {gpu.name}: {error}."
                 ) from None
             return 0
 

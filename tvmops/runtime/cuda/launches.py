@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tvmops.runtime.formulas import Formula, evaluate
+from tvmops.runtime.formulas import Formula, evaluate, value_name
 
 WORKSPACE = "@workspace"  # The address of the call's working memory.
 SHARED_LIMIT = "@shared_limit"  # The bytes of shared memory that a block may ask for.
 
 
 @dataclass(frozen=True)
-class Step:
+class KernelLaunch:
     """One kernel. It is skipped when it has no tasks. Each parameter has 8 bytes."""
 
     name: str
@@ -24,8 +24,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Description:
+    """Any formula may use the `values`, and each of those the ones before it."""
+
     workspace_bytes: Formula
-    steps: list[Step]
+    steps: list[KernelLaunch]
+    values: list[Formula] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -33,12 +36,16 @@ class Description:
     @staticmethod
     def from_json(text: bytes) -> "Description":
         data = json.loads(text)
-        return Description(data["workspace_bytes"], [Step(**step) for step in data["steps"]])
+        steps = [KernelLaunch(**step) for step in data["steps"]]
+        return Description(data["workspace_bytes"], steps, data.get("values", []))
 
     def for_sizes(self, known: Mapping[str, Any]) -> "Description":
         """Return the steps that run at these sizes, with only the addresses left open."""
+        known = dict(known)
+        for number, value in enumerate(self.values):
+            known[value_name(number)] = evaluate(value, known)
         steps = [
-            Step(
+            KernelLaunch(
                 step.name,
                 evaluate(step.tasks, known),
                 evaluate(step.threads, known),

@@ -9,7 +9,7 @@ import numpy as np
 from tvmops.runtime.differentiable import Arrays
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.linear.products import Products
-from tvmops.runtime.linear.signature import LABELS, WEIGHT, Call, check_label_range
+from tvmops.runtime.linear.signature import LABELS, WEIGHT, LinearCall, check_label_range
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,20 @@ class Batch:
     scale: Any  # A float, or an array of no axes.
 
 
-def batch_of(products: Products, call: Call, arrays: Arrays) -> Batch:
-    place, xp = products.place, products.library
+def batch_of(products: Products, call: LinearCall, arrays: Arrays) -> Batch:
+    backend, xp = products.backend, products.library
     count, mean = math.prod(call.rows), call.options["reduction"] == "mean"
     rows = xp.arange(count, device=arrays[0].device)
-    weight = None if arrays[WEIGHT] is None else place.readable(arrays[WEIGHT], call.real)
+    weight = None if arrays[WEIGHT] is None else backend.readable(arrays[WEIGHT], call.real)
     if not call.hard:
         return Batch(rows, None, weight, 1 / max(count, 1) if mean else 1.0)
 
-    labels, ignored = place.readable(arrays[LABELS], np.dtype(INDEX)), call.options["ignore_index"]
-    if place.gpu is None:
-        check_label_range(call, place.numpy(arrays[LABELS]), place.numpy(labels))
+    labels, ignored = (
+        backend.readable(arrays[LABELS], np.dtype(INDEX)),
+        call.options["ignore_index"],
+    )
+    if backend.gpu is None:
+        check_label_range(call, backend.numpy(arrays[LABELS]), backend.numpy(labels))
     labels, scale = labels.reshape(count), 1.0
     if mean:
         counted = xp.clip(xp.sum(labels != ignored, dtype=xp.float64), 1, None)
@@ -43,6 +46,6 @@ def batch_of(products: Products, call: Call, arrays: Arrays) -> Batch:
         picked = xp.where(labels != ignored, weight[xp.clip(labels, 0, call.classes - 1)], 0)
         mass = xp.sum(picked, dtype=xp.float64)
         labels = xp.where(mass == 0, ignored, labels)
-        wide = place.readable(weight, np.dtype(np.float64))
-        weight = place.readable(wide * (counted / xp.where(mass == 0, 1, mass)), call.real)
-    return Batch(rows if place.gpu else rows[labels != ignored], labels, weight, scale)
+        wide = backend.readable(weight, np.dtype(np.float64))
+        weight = backend.readable(wide * (counted / xp.where(mass == 0, 1, mass)), call.real)
+    return Batch(rows if backend.gpu else rows[labels != ignored], labels, weight, scale)

@@ -11,7 +11,7 @@ from tvmops.runtime.advice import without_conversion
 from tvmops.runtime.differentiable import Arrays, Positions
 from tvmops.runtime.linear.batch import batch_of
 from tvmops.runtime.linear.products import Products
-from tvmops.runtime.linear.signature import BIAS, HIDDEN, LABELS, MATRIX, NAME, PRIOR, Call
+from tvmops.runtime.linear.signature import BIAS, HIDDEN, LABELS, MATRIX, NAME, PRIOR, LinearCall
 from tvmops.runtime.operator import Operator
 
 # Some hundreds of rows of a 50,000-word vocabulary: enough for the products to run at full speed.
@@ -25,17 +25,22 @@ FEWEST_IN_A_TILE = 64
 FLOAT16_BOOST = 1024.0
 
 
-class Pass:
+class ChunkedPass:
     """Works out the loss, and the gradients for `wrt` in the compute type."""
 
     def __init__(
-        self, loss: Operator[...], products: Products, call: Call, arrays: Arrays, wrt: Positions
+        self,
+        loss: Operator[...],
+        products: Products,
+        call: LinearCall,
+        arrays: Arrays,
+        wrt: Positions,
     ) -> None:
         self._loss, self._products, self._call, self._arrays = loss, products, call, arrays
-        self._place, self._wrt = products.place, wrt
+        self._backend, self._wrt = products.backend, wrt
         self._batch = batch_of(products, call, arrays)
         self._bias, prior = (
-            None if arrays[i] is None else self._place.readable(arrays[i], call.real)
+            None if arrays[i] is None else self._backend.readable(arrays[i], call.real)
             for i in (BIAS, PRIOR)
         )
         self._tables = self._batch.weight, prior
@@ -45,18 +50,18 @@ class Pass:
 
     def run(self, upstream: Any) -> tuple[Any, list[Any]]:
         """`upstream` is flat, with a number for each row, or None for ones."""
-        place, call, batch, xp = self._place, self._call, self._batch, self._products.library
+        backend, call, batch, xp = self._backend, self._call, self._batch, self._products.library
         count, kept = math.prod(call.rows), len(batch.rows)
         shapes = {HIDDEN: (count, call.features), MATRIX: (call.classes, call.features)}
-        sums = {i: place.empty(shapes.get(i, (call.classes,)), call.real) for i in self._wrt}
+        sums = {i: backend.empty(shapes.get(i, (call.classes,)), call.real) for i in self._wrt}
         for position, array in sums.items():
             if position != MATRIX or not kept:  # The first chunk overwrites the matrix's.
                 array[...] = 0
-        value = place.full(call.rows, 0.0, call.real)  # Autograd lets nobody change a view.
+        value = backend.full(call.rows, 0.0, call.real)  # Autograd lets nobody change a view.
         losses = value.reshape(count)
         boost = self._boost() if upstream is None else None
         uniform = batch.scale if boost is None else boost
-        logits = place.empty((self._chunk_rows, call.classes), call.real)
+        logits = backend.empty((self._chunk_rows, call.classes), call.real)
         for start in range(0, kept, self._chunk_rows):
             rows = batch.rows[start : start + self._chunk_rows]
             pull = uniform if upstream is None else upstream[rows]
@@ -65,15 +70,15 @@ class Pass:
             for array in sums.values():
                 array *= batch.scale / boost
         if call.options["reduction"] != "none":
-            value = place.full((), xp.sum(losses, dtype=xp.float64) * batch.scale, call.real)
+            value = backend.full((), xp.sum(losses, dtype=xp.float64) * batch.scale, call.real)
         return value, [sums[i].reshape(self._arrays[i].shape) for i in self._wrt]
 
     def _chunk(self, rows: Any, logits: Any, upstream: Any, sums: dict[int, Any], add: bool) -> Any:
         """Add some rows' gradients to `sums`, and return their losses."""
-        products, place, call = self._products, self._place, self._call
+        products, backend, call = self._products, self._backend, self._call
         hidden = products.cast(self._gather(self._arrays[HIDDEN], rows))
         labels = self._batch.labels[rows] if call.hard else self._gather(self._arrays[LABELS], rows)
-        if call.hard and place.gpu:  # An ignored row may hold NaN, which no zero would cancel.
+        if call.hard and backend.gpu:  # An ignored row may hold NaN, which no zero would cancel.
             hidden.masked_fill_((labels == call.options["ignore_index"])[:, None], 0)
         for tile, part in self._parts_of_matrix():
             products.multiply(logits[:, tile], hidden, part.T, False)
@@ -87,7 +92,7 @@ class Pass:
             sums[BIAS] += logits.sum(0)
         d_logits = products.cast(logits)
         if HIDDEN in sums:
-            d_hidden = place.empty((len(rows), call.features), call.real)
+            d_hidden = backend.empty((len(rows), call.features), call.real)
             for tile, part in self._parts_of_matrix():
                 products.multiply(d_hidden, d_logits[:, tile], part, tile.start > 0)
             sums[HIDDEN][rows] = d_hidden
@@ -98,7 +103,7 @@ class Pass:
 
     def _losses(self, logits: Any, labels: Any, upstream: Any) -> Any:
         """Return each row's loss. If any gradient is wanted, that of the logits replaces them."""
-        call = self._place, (logits, labels, *self._tables), self._options
+        call = self._backend, (logits, labels, *self._tables), self._options
         try:
             if self._wrt:
                 return self._loss._value_and_grad(*call, (0,), upstream, logits)[0]
@@ -148,7 +153,7 @@ class Pass:
             budget -= 2 * min(tile, call.classes) * call.features * size
         for_each_class = size + (products.operand.itemsize if products.operand != call.real else 0)
         if not call.hard:
-            for_each_class += self._place.layout(self._arrays[LABELS])[1].itemsize
+            for_each_class += self._backend.layout(self._arrays[LABELS])[1].itemsize
         row = call.classes * for_each_class + 3 * call.features * size + 64
         kept = max(len(self._batch.rows), 1)
         chunks = -(-kept // max(budget // row, 1))

@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from tvmops.runtime.arguments import accept_upstream, check_out, check_upstream
+from tvmops.runtime.backend import ArrayBackend, Layout, Layouts
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.differentiable import Arrays, Backward, Differentiable, Options, Positions
-from tvmops.runtime.linear.chunks import Pass
+from tvmops.runtime.linear.chunks import ChunkedPass
 from tvmops.runtime.linear.products import Products, products_for
-from tvmops.runtime.linear.signature import HIDDEN, MATRIX, NAME, Call, check, signature_for
+from tvmops.runtime.linear.signature import HIDDEN, MATRIX, NAME, LinearCall, check, signature_for
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.place import Layouts, Place, Shape
+from tvmops.runtime.outs import check_gradient_out, check_result_outs
+from tvmops.runtime.upstreams import accept_upstream, check_upstream
 
 
 def linear_of(loss: Operator[...]) -> "LinearCrossEntropy":
@@ -29,106 +28,120 @@ class LinearCrossEntropy(Differentiable[...]):
     def __reduce__(self) -> tuple[Any, ...]:
         return linear_of, (self._loss,)
 
-    def _mark(self) -> str:
-        return self._loss._mark()
+    def cache_key(self) -> str:
+        return self._loss.cache_key()
+
+    def _composed(self, tensors: Arrays, options: Options, head: Arrays = ()) -> Any:
+        named = dict(zip(self._names, tensors, strict=True))
+        own = [tensors[HIDDEN], *(named[name] for name in self._loss._names[1:])]
+        options.pop("chunk_bytes", None)
+        return self._loss._composed(own, options, (tensors[MATRIX], named["bias"]))
 
     def _autocast(self) -> Positions:
         return HIDDEN, MATRIX
 
-    def _result_layout(
+    def _result_layouts(
         self, gpu: Callable[[], Gpu | None], layouts: Layouts, options: Options, wrt: Positions
-    ) -> tuple[Shape, np.dtype]:
+    ) -> tuple[list[Layout], bool]:
         call = check(self._signature, layouts, options, wrt)
-        return call.result_shape, call.real
+        return [(call.result_shape, call.real)], False
 
-    def _evaluate(self, place: Place, arrays: Arrays, options: Options) -> Any:
-        return self._early(place, arrays, options, ())[0]
+    def _evaluate(
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, out: Any = None
+    ) -> Any:
+        if out is None:
+            return self.fused_forward_backward(backend, arrays, options, ())[0]
+        call, _ = self._prepare(backend, arrays, options, ())
+        layouts = [(call.result_shape, call.real)]
+        check_result_outs(NAME, [("out", out)], backend, layouts, self._named(arrays))
+        backend.deliver(out, self._evaluate(backend, arrays, options))
+        return out
 
-    def _early(
-        self, place: Place, arrays: Arrays, options: Options, wrt: Positions
+    def fused_forward_backward(
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
     ) -> tuple[Any, list[Any]]:
         """Return the value, and the gradients for an upstream of ones, in the compute type."""
-        call, products = self._prepare(place, arrays, options, wrt)
+        call, products = self._prepare(backend, arrays, options, wrt)
         with products.quiet():
-            value, sums = Pass(self._loss, products, call, arrays, wrt).run(None)
-        return place.result(value), sums
+            value, sums = ChunkedPass(self._loss, products, call, arrays, wrt).run(None)
+        return backend.result(value), sums
 
     def _value_and_grad(
         self,
-        place: Place,
+        backend: ArrayBackend,
         arrays: Arrays,
         options: Options,
         wrt: Positions,
         upstream: Any,
         out: Any,
     ) -> tuple[Any, tuple[Any, ...]]:
-        call, products = self._prepare(place, arrays, options, wrt)
-        upstream = _upstream(place, call, upstream)
+        call, products = self._prepare(backend, arrays, options, wrt)
+        upstream = _upstream(backend, call, upstream)
         if out is not None:
-            check_out(NAME, out, place, self._names[wrt[0]], self._named(arrays))
+            check_gradient_out(NAME, out, backend, self._names[wrt[0]], self._named(arrays))
         with products.quiet():
             for_each_row = None
             if call.result_shape:
                 # The upstream goes into the kernel, so that a scaled loss lifts float16 operands.
-                for_each_row, upstream = _for_each_row(place, call, upstream), 1.0
-            value, sums = Pass(self._loss, products, call, arrays, wrt).run(for_each_row)
-            gradients = _finish(place, arrays, wrt, sums, upstream)
+                for_each_row, upstream = _for_each_row(backend, call, upstream), 1.0
+            value, sums = ChunkedPass(self._loss, products, call, arrays, wrt).run(for_each_row)
+            gradients = _finish(backend, arrays, wrt, sums, upstream)
         if out is not None:
-            place.deliver(out, gradients[0])
-        return place.result(value), gradients if out is None else (out,)
+            backend.deliver(out, gradients[0])
+        return backend.result(value), gradients if out is None else (out,)
 
     def _gradients(
-        self, place: Place, arrays: Arrays, options: Options, wrt: Positions, upstream: Any
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions, upstream: Any
     ) -> tuple[Any, ...]:
-        return self._value_and_grad(place, arrays, options, wrt, upstream, None)[1]
+        return self._value_and_grad(backend, arrays, options, wrt, upstream, None)[1]
 
     def _forward(
-        self, place: Place, arrays: Arrays, options: Options, wrt: Positions
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
     ) -> tuple[Any, Backward]:
-        call, products = self._prepare(place, arrays, options, wrt)
+        call, products = self._prepare(backend, arrays, options, wrt)
         early = call.options["reduction"] != "none"
-        value, sums = self._early(place, arrays, options, wrt if early else ())
+        value, sums = self.fused_forward_backward(backend, arrays, options, wrt if early else ())
 
         def backward(kept: Arrays, upstream: Any) -> tuple[Any, ...]:
             if not sums:
-                return self._gradients(place, kept, options, wrt, upstream)
+                return self._gradients(backend, kept, options, wrt, upstream)
             # They are handed over, not copied. A second backward pass works them out again.
-            upstream, ours = _upstream(place, call, upstream), sums.copy()
+            upstream, ours = _upstream(backend, call, upstream), sums.copy()
             sums.clear()
             with products.quiet():
-                return _finish(place, kept, wrt, ours, upstream)
+                return _finish(backend, kept, wrt, ours, upstream)
 
         return value, backward
 
     def _prepare(
-        self, place: Place, arrays: Arrays, options: Options, wrt: Positions
-    ) -> tuple[Call, Products]:
-        layouts = tuple(None if array is None else place.layout(array) for array in arrays)
+        self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
+    ) -> tuple[LinearCall, Products]:
+        layouts = tuple(None if array is None else backend.layout(array) for array in arrays)
         call = check(self._signature, layouts, options, wrt)
-        return call, products_for(place, arrays[HIDDEN], arrays[MATRIX], call.real)
+        return call, products_for(backend, arrays[HIDDEN], arrays[MATRIX], call.real)
 
 
-def _upstream(place: Place, call: Call, given: Any) -> Any:
-    upstream, _ = accept_upstream(NAME, given, place)
+def _upstream(backend: ArrayBackend, call: LinearCall, given: Any) -> Any:
+    upstream = accept_upstream(NAME, given, backend)
     if type(upstream) is float:
         return upstream
-    check_upstream(NAME, upstream, place, call.result_shape)
-    return place.readable(upstream, call.real)
+    check_upstream(NAME, upstream, backend, call.result_shape)
+    return backend.readable(upstream, call.real)
 
 
-def _for_each_row(place: Place, call: Call, upstream: Any) -> Any:
+def _for_each_row(backend: ArrayBackend, call: LinearCall, upstream: Any) -> Any:
     count = math.prod(call.rows)
     if type(upstream) is float or not upstream.shape:
-        return place.full((count,), upstream, call.real)
+        return backend.full((count,), upstream, call.real)
     return upstream.reshape(count)
 
 
 def _finish(
-    place: Place, arrays: Arrays, wrt: Positions, sums: list[Any], upstream: Any
+    backend: ArrayBackend, arrays: Arrays, wrt: Positions, sums: list[Any], upstream: Any
 ) -> tuple[Any, ...]:
     """Scale the sums in place, and only then round them, so that a scaled loss keeps small ones."""
-    if (place.gpu and type(upstream) is not float) or upstream != 1:
+    if (backend.gpu and type(upstream) is not float) or upstream != 1:
         for array in sums:
             array *= upstream
-    types = (place.layout(arrays[position])[1] for position in wrt)
-    return tuple(place.readable(array, dtype) for array, dtype in zip(sums, types, strict=True))
+    types = (backend.layout(arrays[position])[1] for position in wrt)
+    return tuple(backend.readable(array, dtype) for array, dtype in zip(sums, types, strict=True))

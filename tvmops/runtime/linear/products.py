@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import UnsupportedError
-from tvmops.runtime.arguments import is_tensor
 from tvmops.runtime.arrays import HOST
+from tvmops.runtime.backend import ArrayBackend
+from tvmops.runtime.libraries import library_of
 from tvmops.runtime.linear.signature import NAME
-from tvmops.runtime.place import Place
-
-# PyTorch's CPU library (MKL) is faster on such strips of the classes than on all at once.
-CLASSES_FOR_EACH_THREAD = 128
 
 
 class Products:
@@ -24,8 +21,8 @@ class Products:
     adds_in_place = False
     strip = sys.maxsize  # The most classes that one product should take.
 
-    def __init__(self, place: Place, operand: np.dtype) -> None:
-        self.place, self.operand = place, operand
+    def __init__(self, backend: ArrayBackend, operand: np.dtype) -> None:
+        self.backend, self.operand = backend, operand
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[None]:
@@ -35,12 +32,12 @@ class Products:
 
     def cast(self, array: Any) -> Any:
         """Return an array as an operand, with a copy only if the library needs one."""
-        return array if self.takes(array) else self.place.readable(array, self.operand)
+        return array if self.takes(array) else self.backend.readable(array, self.operand)
 
     def takes(self, array: Any) -> bool:
         """Tell whether the library multiplies a matrix as it is, with no copy of its own."""
-        place = self.place
-        return any(place.geometry(view).is_clean(self.operand) for view in (array, array.T))
+        backend = self.backend
+        return any(backend.geometry(view).is_clean(self.operand) for view in (array, array.T))
 
     def multiply(self, out: Any, a: Any, b: Any, add: bool) -> None:
         if add:
@@ -49,37 +46,12 @@ class Products:
             np.matmul(a, b, out=out)
 
 
-class TorchProducts(Products):
-    def __init__(self, place: Place, operand: np.dtype) -> None:
-        super().__init__(place, operand)
-        self.library = sys.modules["torch"]
-        # Before 2.10, addmm needs an accumulator of the operands' type, whatever `out_dtype` is.
-        self.adds_in_place = operand.itemsize > 2 or self.library.__version__ >= (2, 10)
-        if place.gpu is None:
-            self.strip = CLASSES_FOR_EACH_THREAD * self.library.get_num_threads()
-
-    @contextlib.contextmanager
-    def quiet(self) -> Iterator[None]:
-        with self.library.no_grad():  # Autocast leaves alone a product that has an `out`.
-            yield
-
-    def multiply(self, out: Any, a: Any, b: Any, add: bool) -> None:
-        wider = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
-        if self.adds_in_place:
-            self.library.addmm(out, a, b, **wider, beta=int(add), out=out)
-        elif add:
-            out += self.library.mm(a, b, **wider)
-        else:
-            self.library.mm(a, b, **wider, out=out)
-
-
-def products_for(place: Place, hidden: Any, matrix: Any, real: np.dtype) -> Products:
-    """A GPU multiplies 16-bit arrays as they are. The CPU's libraries would round their sums."""
-    if place is HOST:
-        return Products(place, real)
-    if not is_tensor(hidden):
+def products_for(backend: ArrayBackend, hidden: Any, matrix: Any, real: np.dtype) -> Products:
+    if backend is HOST:
+        return Products(backend, real)
+    library = library_of(hidden)
+    if not (library and (products := library.products(backend, hidden, matrix, real))):
         raise UnsupportedError(
-            f"{NAME}: hidden is {place}, but must be a NumPy array or a PyTorch tensor."
+            f"{NAME}: hidden is {backend}, but must be a NumPy array or a PyTorch tensor."
         )
-    narrow = place.gpu is not None and hidden.dtype == matrix.dtype
-    return TorchProducts(place, place.layout(hidden)[1] if narrow else real)
+    return products

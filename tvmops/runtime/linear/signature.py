@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
+from tvmops.runtime.backend import Layouts, Shape
 from tvmops.runtime.dtypes import INDEX, compute_type
 from tvmops.runtime.faults import bad_label
 from tvmops.runtime.options import check_options
-from tvmops.runtime.place import Layouts, Shape
 from tvmops.runtime.plan import check_differentiable
 from tvmops.runtime.shapes import check_labels, match_axes, match_types
 from tvmops.runtime.signature import Input, Option, Signature
@@ -47,7 +47,7 @@ def signature_for(loss: Signature) -> Signature:
 
 
 @dataclass(frozen=True)
-class Call:
+class LinearCall:
     """A checked call. `real` is the type of the logits, the result and the gradients' sums."""
 
     rows: Shape
@@ -62,7 +62,7 @@ class Call:
         return self.rows if self.options["reduction"] == "none" else ()
 
 
-def check(signature: Signature, layouts: Layouts, given: dict[str, Any], wrt: Shape) -> Call:
+def check(signature: Signature, layouts: Layouts, given: dict[str, Any], wrt: Shape) -> LinearCall:
     options = check_options(signature, given)
     if options["chunk_bytes"] is not None and options["chunk_bytes"] < 1:
         raise InvalidArgumentError(
@@ -86,10 +86,10 @@ def check(signature: Signature, layouts: Layouts, given: dict[str, Any], wrt: Sh
         NAME, signature.inputs[LABELS], labels, types["labels"], (*rows, classes), len(rows)
     )
     real = np.dtype(compute_type(types["hidden"]))
-    return Call(rows, features, classes, types["labels"] == INDEX, real, options)
+    return LinearCall(rows, features, classes, types["labels"] == INDEX, real, options)
 
 
-def check_label_range(call: Call, given: np.ndarray, labels: np.ndarray) -> None:
+def check_label_range(call: LinearCall, given: np.ndarray, labels: np.ndarray) -> None:
     """Refuse a bad label before any work, and by its place in the whole batch."""
     ignore_index = call.options["ignore_index"]
     bad = np.flatnonzero(((labels < 0) | (labels >= call.classes)) & (labels != ignore_index))

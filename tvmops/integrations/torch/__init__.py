@@ -1,0 +1,1 @@
+"""PyTorch's tensors, autograd and compiler. Only `library.py` loads without PyTorch."""

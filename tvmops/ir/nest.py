@@ -1,0 +1,46 @@
+"""Loop nests: the groups of stages that share loops, as the rules take them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tvmops.ir.graph import Buffer, Node
+
+# Each store of "totals" is one reduction to a number, and each of "columns" one down the columns,
+# all along the same axis. A "scatter" has one store, which adds into its buffer.
+NestKind = Literal["loops", "totals", "columns", "scatter"]
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """`buffer[axes] = value`, at every point of the axes."""
+
+    buffer: Buffer
+    axes: tuple[Node, ...]
+    value: Node
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Stores that share their outermost loop.
+
+    A reduction in a nest varies along exactly the loops around it. A rule must give it the same
+    bits wherever the nest uses it.
+
+    `across` are the stores of the next nest, if those reduce along this one's outermost axis, as a
+    parameter's gradient does. A rule may compute them on its way.
+    """
+
+    stores: tuple[Store, ...]
+    kind: NestKind = "loops"
+    across: tuple[Store, ...] = ()
+    local: tuple[Buffer, ...] = ()  # The stages that it computes and does not store.
+
+    @property
+    def values(self) -> list[Node]:
+        return [store.value for store in self.stores]
+
+
+def temporary(name: str, axes: tuple[Node, ...], value: Node) -> Store:
+    """Return a store of `value` into a rule's own working memory."""
+    shape = tuple(axis.extent for axis in axes)
+    return Store(Buffer(name, value.dtype, shape, temporary=True, scratch=True), axes, value)

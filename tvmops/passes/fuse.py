@@ -1,0 +1,214 @@
+"""Groups a function's stages into loop nests, and orders those.
+
+Each stage is computed in exactly one nest, so a sum has the same bits for all its readers. A
+reduction is local to a reader that loops over the same rows: it then stays in registers, unless a
+later nest needs it too. Every other stage is stored.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from enum import IntEnum
+
+from tvmops.ir.function import FAULTS, Function, Stage
+from tvmops.ir.graph import Buffer, Node, axes_of, const, load, loads, rewriter, substitute, walk
+from tvmops.ir.nest import Nest, Store
+from tvmops.passes.loop_order import LoopOrder
+from tvmops.passes.merge import merged_nest
+
+
+class _Turn(IntEnum):
+    """Which of the ready stages go first, so that the most share each pass over memory."""
+
+    ON_THE_WAY = 0  # It can be computed during the last nest.
+    NUMBER_THAT_LOOPS_AWAIT = 1
+    COLUMNS_THAT_ROWS_AWAIT = 2
+    LOOPS = 3
+    COLUMNS = 4
+    NUMBER = 5
+
+
+def nests(function: Function) -> list[Nest]:
+    """Return nests that compute the function when they run in order."""
+    found = list(_Fusion(_without_copies(function)).nests())
+    return [nest if nest.across else merged_nest(nest) for nest in found]
+
+
+def _without_copies(function: Function) -> Function:
+    """Let a reduction write the result that would only copy it."""
+    readers, stages = _readers(function), []
+    for stage in function.stages:
+        source = (
+            function.definitions.get(stage.value.data.memory) if stage.value.op == "load" else None
+        )
+        copies = source and stage.value is source.element and source.axes == stage.axes
+        if source and copies and source.kind == "reduce" and readers[source] == [stage]:
+            stage = replace(stage, value=source.value)
+        stages.append(stage)
+    return function.with_stages(stages)
+
+
+def _readers(function: Function) -> dict[Stage, list[Stage]]:
+    readers: dict[Stage, list[Stage]] = {stage: [] for stage in function.stages}
+    for stage in function.stages:
+        for buffer in dict.fromkeys(read.data.memory for read in stage.loads):
+            if buffer.temporary:
+                readers[function.definitions[buffer]].append(stage)
+    return readers
+
+
+class _Fusion:
+    def __init__(self, function: Function) -> None:
+        self._order, self._readers = LoopOrder(function), _readers(function)
+        self._pending = dict.fromkeys(function.stages)
+        self._sources: dict[Stage, list[Stage]] = defaultdict(list)
+        self._local: dict[Stage, list[Stage]] = defaultdict(list)  # Those of a stage's sources.
+        self._loops: dict[Stage, tuple[Node, ...]] = {}
+        self._awaited: set[Stage] = set()
+        for stage in reversed(function.stages):
+            readers = self._readers[stage]
+            local = [reader for reader in readers if self._is_local(stage, reader)]
+            if len(local) < len(readers):  # Once it is stored, an inner loop need not repeat it.
+                local = [
+                    r for r in local if r.kind == "map" or len(self._loops[r]) > len(stage.axes)
+                ]
+            self._loops[stage] = self._order.loops(stage)
+            for reader in readers:
+                self._sources[reader].append(stage)
+            for reader in local:
+                self._local[reader].append(stage)
+                self._loops[stage] = (*self._loops[reader][: len(stage.axes)], stage.loops[-1])
+            if stage.axes or stage.buffer.name == FAULTS or not self._awaited.isdisjoint(readers):
+                self._awaited.add(stage)
+
+    def _is_local(self, stage: Stage, reader: Stage) -> bool:
+        kinds, loops, count = self._order.kinds, self._loops[reader], len(stage.axes)
+        own = (
+            read is stage.element
+            for read in reader.loads
+            if read.data.memory is stage.buffer.memory
+        )
+        if stage.kind != "reduce" or {kinds[stage], kinds[reader]} != {"loops"} or not all(own):
+            return False
+        alone = len(self._readers[stage]) == 1  # Then it is never stored, and any order will do.
+        if loops[:count] != stage.axes and not (alone and set(loops[:count]) == set(stage.axes)):
+            return False
+        column = stage.loops[-1]
+        if len(loops) > count:
+            return loops[count:] == (column,)
+        if reader.kind == "map":
+            return all(other.loops[-1] is column for other in self._local[reader])
+        return stage not in self._order.along_rows  # Inside a reduction it would be scalar.
+
+    def nests(self) -> Iterator[Nest]:
+        last: Nest | None = None
+        while self._pending:
+            shapes = self._ready()
+            first = min(shapes, key=lambda stage: (self._turn(stage, last), -len(shapes[stage])))
+            group = [stage for stage in shapes if self._joins(stage, first, shapes)]
+            nest = self._nest(group)
+            if last and self._turn(first, last) is _Turn.ON_THE_WAY:
+                last = _with_across(last, nest)
+            if last:
+                yield last
+            if nest.kind == "scatter":
+                yield _zeros(first.buffer)
+            last = nest
+        if last:
+            yield last
+
+    def _ready(self) -> dict[Stage, tuple[Node, ...]]:
+        """Return the stages that can be written now, each with its deepest loops."""
+        shapes: dict[Stage, tuple[Node, ...]] = {}
+        for stage in self._pending:
+            sources = [source for source in self._sources[stage] if source in self._pending]
+            if all(source in shapes and source in self._local[stage] for source in sources):
+                shapes[stage] = max(
+                    [self._loops[stage], *map(shapes.__getitem__, sources)], key=len
+                )
+        # Bad data leaves results unwritten.
+        checking = any(stage.buffer.name == FAULTS for stage in self._pending)
+        return {
+            stage: shape
+            for stage, shape in shapes.items()
+            if stage.is_result or any(stage not in self._local[r] for r in self._readers[stage])
+            if stage.buffer.temporary or not checking
+        }
+
+    def _turn(self, stage: Stage, last: Nest | None) -> _Turn:
+        kind = self._order.kinds[stage]
+        if last and kind in ("totals", "columns") and _crosses(self._loops[stage], last):
+            return _Turn.ON_THE_WAY
+        if not stage.axes:
+            return _Turn.NUMBER_THAT_LOOPS_AWAIT if stage in self._awaited else _Turn.NUMBER
+        if kind == "columns":
+            by_rows = any(len(reader.loops) > 1 for reader in self._readers[stage])
+            return _Turn.COLUMNS_THAT_ROWS_AWAIT if by_rows else _Turn.COLUMNS
+        return _Turn.LOOPS
+
+    def _joins(self, stage: Stage, first: Stage, shapes: dict[Stage, tuple[Node, ...]]) -> bool:
+        kind, shape = self._order.kinds[first], shapes[first]
+        if self._order.kinds[stage] != kind or kind == "scatter":
+            return stage is first
+        of_a_row = kind == "loops" and len(shape) > 1 and shapes[stage] == stage.axes == shape[:-1]
+        return of_a_row or shapes[stage] == shape
+
+    def _nest(self, roots: Sequence[Stage]) -> Nest:
+        """Take these stages and their local sources out of those that are pending."""
+        members = list(roots)
+        for stage in members:
+            members += [s for s in self._local[stage] if s in self._pending and s not in members]
+        group = [stage for stage in self._pending if stage in members]
+        done: dict[Node, Node] = {}
+        rewritten, stores = rewriter(done=done), []
+        for stage in group:
+            value = rewritten(stage.value)
+            if stage.is_result or any(reader not in members for reader in self._readers[stage]):
+                stores.append(Store(stage.buffer, stage.axes, value))
+            if stage.kind == "reduce":
+                done[stage.element] = value
+            del self._pending[stage]
+        written = {store.buffer for store in stores}
+        local = tuple(stage.buffer for stage in group if stage.buffer not in written)
+        return Nest(tuple(stores), self._order.kinds[roots[0]], local=local)
+
+
+def _crosses(loops: tuple[Node, ...], nest: Nest) -> bool:
+    """Tell whether a reduction runs along the nest's outermost axis, over the same elements."""
+    stored = {store.axes for store in nest.stores}
+    inner = {node.args[1] for node in walk(nest.values) if node.is_reduction}
+    inner |= {axis for axes in stored for axis in axes[1:]}
+    same = stored <= {loops, loops[:1]} and inner == set(loops[1:])
+    return same and nest.kind == "loops" and len(loops) <= 2
+
+
+def _with_across(nest: Nest, after: Nest) -> Nest:
+    own = {load(store.buffer, store.axes): store.value for store in nest.stores}
+    across = tuple(replace(store, value=substitute(store.value, own)) for store in after.stores)
+    waits = not _read_by(across).isdisjoint(store.buffer.memory for store in nest.stores)
+    return nest if waits else replace(nest, across=across)
+
+
+def _zeros(buffer: Buffer) -> Nest:
+    return Nest((Store(buffer, axes_of(buffer.shape), const(0, buffer.dtype)),))
+
+
+def _read_by(stores: Iterable[Store]) -> set[Buffer]:
+    return {read.data.memory for read in loads(store.value for store in stores)}
+
+
+def still_needed(found: Sequence[Nest]) -> dict[Buffer, set[Buffer]]:
+    """Return, for each result, the inputs that may be read after an element of it is written.
+
+    An emitter reads the same element of a reusable input before it writes any result there.
+    """
+    later: set[Buffer] = set()
+    result = {}
+    for nest in reversed(found):
+        reads = loads(nest.values)
+        for store in nest.stores:
+            deepest = all(len(other.axes) <= len(store.axes) for other in nest.stores)
+            unsafe = later | {r.data.memory for r in reads if r.args != store.axes or not deepest}
+            result[store.buffer.memory] = unsafe
+        later |= _read_by(nest.stores)
+    return result

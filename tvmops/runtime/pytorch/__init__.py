@@ -1,1 +1,0 @@
-"""PyTorch's tensors, autograd and compiler. It is imported when a call first meets a tensor."""
