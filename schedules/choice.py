@@ -4,10 +4,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tvmops.ir.graph import FALSE, TRUE, Buffer, Node, walk
+from tvmops.ir.graph import FALSE, TRUE, Buffer, Node, argument, walk
 from tvmops.ir.nest import Nest, NestKind
 from tvmops.ir.program import Program
 from tvmops.passes.fuse import nests
+from tvmops.passes.residuals import residuals_of
+from tvmops.runtime.parameters import residual_slot
 from tvmops.schedules.knobs import RULE, Knobs
 
 S = TypeVar("S")
@@ -88,6 +90,12 @@ def choose(
             remaining &= ~condition
             done |= active if schedule.does_across else FALSE
     return choices
+
+
+def residual_addresses(choices: Sequence[Choice[S]]) -> dict[Buffer, Node]:
+    """Return the temporaries that are not in working memory, each with its kernel argument."""
+    found = residuals_of([choice.nest for choice in choices])
+    return {buffer: argument(residual_slot(number)) for number, buffer in enumerate(found)}
 
 
 def _pattern(nest: Nest) -> tuple[Hashable, list[Buffer]]:

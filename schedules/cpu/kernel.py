@@ -8,12 +8,13 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from tvmops.ir.axes import either
 from tvmops.ir.function import FAULTS
-from tvmops.ir.graph import Buffer, Node, argument, const, select
+from tvmops.ir.graph import TRUE, Buffer, Node, argument, const, select
 from tvmops.ir.program import Program
 from tvmops.passes.memory import ALIGNMENT, Workspace
 from tvmops.runtime.dtypes import INDEX
-from tvmops.schedules.choice import Choice
+from tvmops.schedules.choice import Choice, residual_addresses
 from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter
 from tvmops.schedules.cpu.schedule import Step
 from tvmops.schedules.tir import flat_buffer, index, pointer_type, sequence
@@ -95,23 +96,23 @@ def _plan(
     """Return the offsets of each step's temporaries, the words of the steps, and the bytes."""
     workspace, numbers = Workspace(), {step: number for number, step in enumerate(bodies)}
     table: list[Buffer] = []
+    residuals = residual_addresses(choices)
     words: list[Node] = []
     for number, choice in enumerate(choices):
-        step = choice.step
+        step, given = choice.step, (~argument(name).equals(0) for name in choice.nest.wanted_by)
+        wanted = either(given) if choice.nest.wanted_by else TRUE
         words += [
-            select(choice.active, step.tasks, 0),
+            select(choice.active & wanted, step.tasks, 0),
             step.elements,
             const(numbers[step]),
             const(len(table)),
         ]
         for buffer in map(choice.meant, bodies[step].temporaries):
             table.append(buffer)
-            if buffer.name != FAULTS:
+            if buffer.name != FAULTS and buffer not in residuals:
                 workspace.use(buffer, number, choice.active)
     offsets, size = workspace.layout()
     # The report of faults comes before all others.
-    return (
-        [offsets[b] + ALIGNMENT if b in offsets else const(0) for b in table],
-        words,
-        size + ALIGNMENT,
-    )
+    places = {buffer: offset + ALIGNMENT for buffer, offset in offsets.items()}
+    places |= {buffer: -address for buffer, address in residuals.items()}
+    return [places.get(buffer, const(0)) for buffer in table], words, size + ALIGNMENT

@@ -10,7 +10,7 @@ from tvmops.ir.graph import Node, argument, rewriter, select
 from tvmops.ir.program import formulas
 from tvmops.passes.memory import Workspace
 from tvmops.runtime.cuda.launches import WORKSPACE, Description, KernelLaunch
-from tvmops.schedules.choice import Choice
+from tvmops.schedules.choice import Choice, residual_addresses
 from tvmops.schedules.cuda.emitter import BLOCK, CudaEmitter
 from tvmops.schedules.cuda.schedule import Launch
 
@@ -19,7 +19,7 @@ def kernels(
     choices: Sequence[Choice[Launch]], known: Mapping[Node, Node]
 ) -> tuple[dict[str, Any], Description]:
     """Return each kernel by name, and their description. The `known` sizes are constants."""
-    functions, workspace = {}, Workspace()
+    functions, workspace, places = {}, Workspace(), residual_addresses(choices)
     emitted: dict[Launch, tuple[str, list[Node]]] = {}  # Each with its name and parameters.
     for number, choice in enumerate(choices):
         if choice.step not in emitted:
@@ -31,14 +31,19 @@ def kernels(
             )
             emitted[choice.step] = name, list(emit.parameters)
         for node in emitted[choice.step][1]:
-            if node.op == "address" and node.data.temporary:
+            if (
+                node.op == "address"
+                and node.data.temporary
+                and choice.meant(node.data) not in places
+            ):
                 workspace.use(choice.meant(node.data), number, choice.active)
     offsets, total = workspace.layout()
+    places |= {buffer: argument(WORKSPACE) + offset for buffer, offset in offsets.items()}
 
     def on_the_host(choice: Choice[Launch]) -> list[Node]:
         def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
             if node.op == "address" and node.data.temporary:
-                return argument(WORKSPACE) + offsets[choice.meant(node.data)]
+                return places[choice.meant(node.data)]
             if node.op == "address":
                 return argument(node.data.name)
             return plain(node.data) if node.op == "host" else None
@@ -54,5 +59,6 @@ def kernels(
     steps = []
     for choice, own in zip(choices, needed, strict=True):
         tasks, threads, shared, *given = map(known_as.__getitem__, own)
-        steps.append(KernelLaunch(emitted[choice.step][0], tasks, threads, shared, given))
+        name, wanted_by = emitted[choice.step][0], list(choice.nest.wanted_by)
+        steps.append(KernelLaunch(name, tasks, threads, shared, given, wanted_by))
     return functions, Description(known_as[total], steps, values)

@@ -28,8 +28,8 @@ enum {
 
 // Runs tasks [begin, end) of one body, where `table` holds the addresses of its temporaries. Two
 // bodies write to `table` instead. COUNT gives the numbers of such addresses and of steps. PLAN
-// gives, for `thread` threads, the bytes of working memory, each address as an offset into that,
-// and each Step.
+// gives, for `thread` threads, the bytes of working memory, each address as an offset into that
+// or else negated, and each Step.
 typedef int32_t (*Kernel)(const void* arguments, int64_t* table, int64_t body, int64_t begin,
                           int64_t end, int64_t thread);
 typedef struct {
@@ -118,7 +118,8 @@ static int64_t run_plan(Kernel kernel, const void* arguments, int64_t* plan, int
   char* heap = NULL;
   if (bytes >= STACK_BYTES && !(heap = malloc(bytes + 2 * CACHE_LINE))) return NO_MEMORY;
   char* memory = heap ? heap + -(uintptr_t)heap % CACHE_LINE : small;
-  for (int64_t i = 0; i < addresses; ++i) table[i] += (int64_t)memory;
+  for (int64_t i = 0; i < addresses; ++i)
+    table[i] = table[i] < 0 ? -table[i] : table[i] + (int64_t)memory;
 
   // The memory starts with the fault. The kernel fills it before it writes any result.
   volatile int64_t* faults = (int64_t*)memory;

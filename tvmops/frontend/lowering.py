@@ -25,6 +25,7 @@ from tvmops.ir.graph import (
 from tvmops.ir.program import Program, formula, structure
 from tvmops.passes import fuse, pipeline
 from tvmops.passes.pipeline import Goal
+from tvmops.passes.residuals import residuals_of
 from tvmops.runtime.call_spec import CallSpec, ResultSpec
 from tvmops.runtime.dtypes import FLOATS, INDEX, upstream_type
 from tvmops.runtime.faults import LARGEST_PROBABILITY
@@ -72,18 +73,18 @@ def program(
 def _lowered(declared: Declaration) -> Program:
     after = dict(pipeline.run(declared.function, declared.goal))
     *_, function = after.values()
-    unsafe = fuse.still_needed(fuse.nests(function))
+    nests = fuse.nests(function)
+    unsafe = fuse.still_needed(nests)
     results = []
     for result, stage in zip(declared.spec.results, declared.function.results, strict=True):
         fitting = (b for b in declared.goal.axes if b.reusable and _alike(b, stage.buffer))
         names = tuple(buffer.name for buffer in fitting if buffer not in unsafe[stage.buffer])
         results.append(replace(result, overwrites=names))
     bounds = tuple(check.bound for check in after["bounds"].checks if check.bound)
-    spec = replace(declared.spec, results=tuple(results), bounds=bounds)
+    residuals = (ResultSpec(tuple(map(formula, b.shape)), b.dtype) for b in residuals_of(nests))
+    spec = replace(declared.spec, results=tuple(results), bounds=bounds, residuals=tuple(residuals))
     rounds = any(node.op == "rounded" for node in walk(s.value for s in declared.function.stages))
-    return Program(
-        parameters(declared.signature, len(results)), function, spec, declared.structure, rounds
-    )
+    return Program(parameters(declared.signature, spec), function, spec, declared.structure, rounds)
 
 
 def declaration(

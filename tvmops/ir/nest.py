@@ -28,12 +28,16 @@ class Nest:
 
     `across` are the stores of the next nest, if those reduce along this one's outermost axis, as a
     parameter's gradient does. A rule may compute them on its way.
+
+    It is skipped if it is `wanted_by` some arguments, and a call gives 0 for them all.
     """
 
     stores: tuple[Store, ...]
     kind: NestKind = "loops"
     across: tuple[Store, ...] = ()
     local: tuple[Buffer, ...] = ()  # The stages that it computes and does not store.
+    residuals: tuple[Buffer, ...] = ()  # Those of its temporaries that are the caller's arrays.
+    wanted_by: tuple[str, ...] = ()
 
     @property
     def values(self) -> list[Node]:

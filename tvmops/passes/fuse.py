@@ -15,6 +15,7 @@ from tvmops.ir.graph import Buffer, Node, axes_of, const, load, loads, rewriter,
 from tvmops.ir.nest import Nest, Store
 from tvmops.passes.loop_order import LoopOrder
 from tvmops.passes.merge import merged_nest
+from tvmops.passes.residuals import forward_stages, with_demands
 
 
 class _Turn(IntEnum):
@@ -30,8 +31,9 @@ class _Turn(IntEnum):
 
 def nests(function: Function) -> list[Nest]:
     """Return nests that compute the function when they run in order."""
-    found = list(_Fusion(_without_copies(function)).nests())
-    return [nest if nest.across else merged_nest(nest) for nest in found]
+    fusion = _Fusion(_without_copies(function))
+    found = [nest if nest.across else merged_nest(nest) for nest in fusion.nests()]
+    return with_demands(found, fusion.dear)
 
 
 def _without_copies(function: Function) -> Function:
@@ -61,6 +63,8 @@ class _Fusion:
     def __init__(self, function: Function) -> None:
         self._order, self._readers = LoopOrder(function), _readers(function)
         self._pending = dict.fromkeys(function.stages)
+        self._forward = forward_stages(function, self._order.products)
+        self.dear: set[Buffer] = set()  # What the nests of forward products have stored.
         self._sources: dict[Stage, list[Stage]] = defaultdict(list)
         self._local: dict[Stage, list[Stage]] = defaultdict(list)  # Those of a stage's sources.
         self._loops: dict[Stage, tuple[Node, ...]] = {}
@@ -90,6 +94,8 @@ class _Fusion:
         )
         if stage.kind != "reduce" or {kinds[stage], kinds[reader]} != {"loops"} or not all(own):
             return False
+        if (stage in self._forward) != (reader in self._forward):
+            return False
         alone = len(self._readers[stage]) == 1  # Then it is never stored, and any order will do.
         if loops[:count] != stage.axes and not (alone and set(loops[:count]) == set(stage.axes)):
             return False
@@ -101,9 +107,12 @@ class _Fusion:
         return stage not in self._order.along_rows  # Inside a reduction it would be scalar.
 
     def nests(self) -> Iterator[Nest]:
+        yield from self._nests_of(self._forward)
+        yield from self._nests_of(set(self._pending))
+
+    def _nests_of(self, stages: set[Stage]) -> Iterator[Nest]:
         last: Nest | None = None
-        while self._pending:
-            shapes = self._ready()
+        while shapes := {s: shape for s, shape in self._ready().items() if s in stages}:
             first = min(shapes, key=lambda stage: (self._turn(stage, last), -len(shapes[stage])))
             group = [stage for stage in shapes if self._joins(stage, first, shapes)]
             nest = self._nest(group)
@@ -169,6 +178,8 @@ class _Fusion:
                 done[stage.element] = value
             del self._pending[stage]
         written = {store.buffer for store in stores}
+        if not self._order.products.isdisjoint(self._forward.intersection(group)):
+            self.dear |= {buffer.memory for buffer in written}
         local = tuple(stage.buffer for stage in group if stage.buffer not in written)
         return Nest(tuple(stores), self._order.kinds[roots[0]], local=local)
 

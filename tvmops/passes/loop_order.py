@@ -10,13 +10,15 @@ class LoopOrder:
     """`kinds` has the nest that each stage needs.
 
     `along_rows` are the reductions that run along the rows of an array. Their results are smaller
-    than that array, so they can always be stored.
+    than that array, so they can always be stored. `products` are those that may be larger than any
+    array that they read.
     """
 
     def __init__(self, function: Function) -> None:
         self.kinds: dict[Stage, NestKind] = {}
         self.along_rows: set[Stage] = set()
-        unbounded = set()  # The reductions that may be larger than any array, as a product is.
+        self.products: set[Stage] = set()
+        unbounded = set()
         for stage in function.stages:
             self.kinds[stage] = "scatter" if stage.kind == "scatter" else "loops"
             if stage.kind != "reduce":
@@ -27,6 +29,7 @@ class LoopOrder:
                 self.kinds[stage] = "totals"
             elif not whole and len(stage.axes) > 1:
                 unbounded.add(stage.buffer.memory)
+                self.products.add(stage)
             elif whole and all(_leading(read) == {along} for read in whole):
                 self.kinds[stage] = "columns"
             elif any(read.args[-1].axes == {along} for read in whole):

@@ -50,10 +50,14 @@ class Requirement:
 
 @dataclass(frozen=True)
 class CallSpec:
-    """`is_tuple` says that the body returns its results as a tuple, even if there is only one."""
+    """`is_tuple` says that the body returns its results as a tuple, even if there is only one.
+
+    `residuals` are the products that gradients need of the forward pass. Their axes are formulas.
+    """
 
     results: tuple[ResultSpec, ...]
     is_tuple: bool = False
     bounds: tuple[Bound, ...] = ()
     extents: tuple[StageSize, ...] = ()
     requirements: tuple[Requirement, ...] = ()
+    residuals: tuple[ResultSpec, ...] = ()

@@ -101,7 +101,7 @@ def _has_right_parameters(signature: Signature, variant: Variant) -> bool:
     """Those of each call come first. An input has all its layout parameters, or none."""
     listed = variant.parameters
     strided = {each.of for each in listed if each.role in LAYOUT}
-    every = parameters(signature, len(variant.spec.results))
+    every = parameters(signature, variant.spec)
     expected = {each for each in every if each.role not in LAYOUT or each.of in strided}
     later = [each.role not in PER_CALL for each in listed]
     return set(listed) == expected and len(listed) == len(expected) and later == sorted(later)
@@ -119,6 +119,8 @@ def _has_right_spec(signature: Signature, variant: Variant) -> bool:
         and not (spec.is_tuple and signature.result is not None)
         and all(r.dtype in _TYPES and set(r.overwrites) <= types for r in spec.results)
         and all(axis in signature.axes or _is_size(axis, arguments) for axis in axes)
+        and all(r.dtype in _TYPES for r in spec.residuals)
+        and all(_is_size(size, arguments) for r in spec.residuals for size in r.axes)
         and all(_is_formula(extent.size, arguments) for extent in spec.extents)
         and all(bound.source is None or bound.source in types for bound in spec.bounds)
         and all(

@@ -20,7 +20,8 @@ Arrays = Sequence[Any]  # One for each input, with None for one that is left out
 Options = dict[str, Any]
 Positions = tuple[int, ...]
 Wrt = str | int | tuple[str | int, ...]
-# From the inputs and an upstream to the gradients. It keeps no input, so that autograd can.
+# From the inputs followed by the residuals, and an upstream, to the gradients. It keeps no array,
+# so that autograd can.
 Backward = Callable[[Arrays, Any], tuple[Any, ...]]
 
 # Dynamo can pass an object's identity to a function that it does not trace, but not the object.
@@ -68,7 +69,8 @@ class Differentiable(Generic[P]):
 
     def _forward(
         self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
-    ) -> tuple[Any, Backward]:
+    ) -> tuple[Any, Arrays, Backward]:
+        """Return the value, the residuals and the backward pass."""
         raise NotImplementedError
 
     def _result_layouts(
@@ -154,11 +156,11 @@ class Differentiable(Generic[P]):
             return graphs.vjp(self, args, kwargs, wrt)
         backend, arrays = self._bind(args, kwargs)
         arrays = self._kept(backend, arrays, kwargs)
-        value, backward = self._forward(backend, arrays, kwargs, self._positions(wrt))
+        value, residuals, backward = self._forward(backend, arrays, kwargs, self._positions(wrt))
 
         def pullback(upstream: Any = None) -> Any:
             backend.check_untraced(self.__name__)
-            gradients = backward(arrays, upstream)
+            gradients = backward([*arrays, *residuals], upstream)
             return gradients if isinstance(wrt, tuple | list) else gradients[0]
 
         return value, pullback

@@ -17,6 +17,7 @@ from tvmops.runtime.extents import check_requirements
 from tvmops.runtime.library import Kernel, Run
 from tvmops.runtime.options import Deferred, spellings
 from tvmops.runtime.outs import check_gradient_out, check_result_outs, one_each
+from tvmops.runtime.parameters import COMPUTES_RESIDUALS, residual_slot
 from tvmops.runtime.plan import Plan, make_plan, request, result_layouts, scalars_of
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.symbolic import is_symbol
@@ -101,7 +102,7 @@ class Operator(Differentiable[P]):
 
     def _forward(
         self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
-    ) -> tuple[Any, Backward]:
+    ) -> tuple[Any, Arrays, Backward]:
         # The plan is made now, because a constant in the declaration may change before it runs.
         version, plan = self._version(), self._plan(backend, arrays, wrt, options)
         spec, leader = plan.variant.spec, plan.variant.dtype
@@ -109,17 +110,23 @@ class Operator(Differentiable[P]):
             options = plan.options
 
         def backward(kept: Arrays, upstream: Any) -> tuple[Any, ...]:
+            inputs, residuals = kept[: len(self._names)], kept[len(self._names) :]
             types = upstream_types(self.__name__, upstream, backend)
             wider = item_size(leader) == 2 and needs_wide(spec, leader, types)
             if wider and version is not None and version == self._version():
-                wide = self._plan(backend, kept, wrt, options, types)
-                return self._pull(backend, wide, kept, upstream)
-            return self._pull(backend, plan, kept, upstream)
+                wide = self._plan(backend, inputs, wrt, options, types)
+                return self._pull(backend, wide, inputs, upstream)
+            return self._pull(backend, plan, inputs, upstream, residuals)
 
-        return self._evaluate(backend, arrays, options), backward
+        if not plan.keeps_residuals:
+            return self._evaluate(backend, arrays, options), (), backward
+        results, (clean, run, words) = _new_results(backend, plan), _read(backend, plan, arrays)
+        residuals = _bind_residuals(backend, plan, (), words)
+        self._launch(backend, plan, arrays, clean, run, words, results, {})
+        return _returned(backend, plan, results), residuals, backward
 
     def _pull(
-        self, backend: ArrayBackend, plan: Plan, arrays: Arrays, upstream: Any
+        self, backend: ArrayBackend, plan: Plan, arrays: Arrays, upstream: Any, kept: Arrays = ()
     ) -> tuple[Any, ...]:
         """Return the gradients by an earlier plan. The inputs may have changed."""
         for name, array in self._named(arrays).items():
@@ -128,7 +135,7 @@ class Operator(Differentiable[P]):
                     f"{self.__name__}: {name} has shape {tuple(array.shape)}, but had shape "
                     f"{plan.shapes[name]} in the forward pass."
                 )
-        return self._differentiate(backend, plan, arrays, upstream, (), None)
+        return self._differentiate(backend, plan, arrays, upstream, (), None, kept)
 
     def _kept(self, backend: ArrayBackend, arrays: Arrays, options: Options) -> Arrays:
         plan = self._plan(backend, arrays, (), options)
@@ -194,15 +201,19 @@ class Operator(Differentiable[P]):
         upstream: Any,
         results: Sequence[Any],
         out: Any,
+        kept: Arrays = (),
     ) -> tuple[Any, ...]:
-        """Return the gradients, and write the value into `results` if there are any."""
+        """Return the gradients, and write the value into `results` if there are any.
+
+        `kept` are the residuals of the forward pass, if it left any.
+        """
         clean, run, words = _read(backend, plan, arrays)
         upstreams = bind_upstreams(self.__name__, upstream, backend, plan, words)
+        residuals = _bind_residuals(backend, plan, kept, words) if plan.residuals else ()
+        read = [*clean, *upstreams, *residuals]
         if out is None:
             gradients = {i: backend.empty(*backend.layout(clean[i])) for i in plan.wrt}
-            self._launch(
-                backend, plan, arrays, [*clean, *upstreams], run, words, results, gradients
-            )
+            self._launch(backend, plan, arrays, read, run, words, results, gradients)
             return tuple(gradients.values())
         (position,) = plan.wrt
         inputs = self._named(arrays) | {
@@ -217,7 +228,6 @@ class Operator(Differentiable[P]):
         else:  # Our own copy of the first input, if we made one, can take the gradient on its way.
             spare = in_place and position == 0 and clean[0] is not arrays[0]
             gradient = clean[0] if spare else backend.empty(shape, dtype)
-        read = [*clean, *upstreams]
         self._launch(backend, plan, arrays, read, run, words, results, {position: gradient})
         backend.deliver(out, gradient)
         return (out,)
@@ -268,6 +278,20 @@ def _read(
                 array = clean[position] = backend.copy(array, dtype)
         words[how.name] = backend.address(array)
     return clean, plan.strided(layout) if layout else plan.run, words
+
+
+def _bind_residuals(
+    backend: ArrayBackend, plan: Plan, kept: Arrays, words: dict[str, int]
+) -> Arrays:
+    """Return the residuals that the kernel reads, or new ones for it to fill."""
+    usable = kept and all(
+        backend.layout(array) == layout and backend.is_clean(array, layout[1])
+        for array, layout in zip(kept, plan.residuals, strict=True)
+    )  # A hook on saved tensors may give them back in another form.
+    residuals = kept if usable else [backend.empty(*layout) for layout in plan.residuals]
+    words |= {residual_slot(n): backend.address(array) for n, array in enumerate(residuals)}
+    words[COMPUTES_RESIDUALS] = int(not usable)
+    return residuals
 
 
 def _new_results(backend: ArrayBackend, plan: Plan) -> list[Any]:

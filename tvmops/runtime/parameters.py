@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.signature import (
     INNER,
     RESULT,
@@ -23,6 +24,8 @@ Role = Literal[
     "result",
     "total",
     "gradient",
+    "residual",
+    "computes_residuals",
     "size",
     "inner",
     "option",
@@ -32,8 +35,9 @@ Role = Literal[
 ]
 
 # These differ between calls of one layout, and come first in a kernel's list.
-PER_CALL = ("input", "upstream", "upstream_step", "upstream_given", "result", "total", "gradient")
+PER_CALL = get_args(Role)[: get_args(Role).index("size")]
 LAYOUT = ("stride", "run", "jump")
+COMPUTES_RESIDUALS = "@computes_residuals"  # 0 if they hold what a call on the same inputs left.
 
 # The real axes behind a starred one may lie in this many evenly spaced runs, one inside the other.
 # Three hold a batch of transposed heads.
@@ -66,6 +70,10 @@ def result_slot(number: int) -> str:
     return f"{RESULT}{number or ''}"
 
 
+def residual_slot(number: int) -> str:
+    return f"@residual{number}"
+
+
 def upstream_slot(number: int) -> str:
     return f"{UPSTREAM}{number or ''}"
 
@@ -87,22 +95,24 @@ def layout_parameters(spec: Input) -> Iterator[Parameter]:
             yield Parameter(f"@jump{level}_{spec.name}", "jump", spec.name, level)
 
 
-def parameters(signature: Signature, results: int) -> tuple[Parameter, ...]:
-    """Return the parameters of a kernel that is compiled today, for this many results.
+def parameters(signature: Signature, spec: CallSpec) -> tuple[Parameter, ...]:
+    """Return the parameters of a kernel that is compiled today.
 
     Those that differ between calls of one layout come first.
     """
-    names, numbers = [spec.name for spec in signature.inputs], range(results)
+    names, numbers = [each.name for each in signature.inputs], range(len(spec.results))
     found = [Parameter(name, "input", name) for name in names]
     for number in numbers:
         found.append(Parameter(upstream_slot(number), "upstream", number=number))
         found.append(Parameter(step_slot(number), "upstream_step", number=number))
-        if results > 1:
+        if len(numbers) > 1:
             found.append(Parameter(given_slot(number), "upstream_given", number=number))
     found += [Parameter(result_slot(number), "result", number=number) for number in numbers]
     found.append(Parameter(TOTAL, "total"))
     found += [Parameter(gradient_slot(name), "gradient", name) for name in names]
+    found += [Parameter(residual_slot(n), "residual", number=n) for n in range(len(spec.residuals))]
+    found += [Parameter(COMPUTES_RESIDUALS, "computes_residuals")] if spec.residuals else []
     found += [Parameter(size_slot(axis), "size", axis) for axis in signature.axes]
     found.append(Parameter(INNER, "inner"))
     found += [Parameter(o.name, "option", o.name) for o in signature.options if not o.is_choice]
-    return (*found, *(each for spec in signature.inputs for each in layout_parameters(spec)))
+    return (*found, *(each for given in signature.inputs for each in layout_parameters(given)))

@@ -14,6 +14,7 @@ from tvmops.runtime.broadcasting import Broadcast, broadcast
 from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.dtypes import BOOL, FLOATS, numpy_type
 from tvmops.runtime.extents import check_extents, check_requirements
+from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import Kernel, Run
 from tvmops.runtime.options import check_options, selected
 from tvmops.runtime.parameters import (
@@ -39,6 +40,9 @@ from tvmops.runtime.tuning import Extent, extent_of
 from tvmops.runtime.variant import Variant
 
 STRIDES_KEPT = 16  # Sets of strides for each plan. A miss compiles nothing.
+# Residuals are kept for the backward pass while they have at most this many times the elements of
+# the inputs and results. That holds a layer's activations, but not a table of scores.
+MOST_RESIDUALS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,8 @@ class Plan:
     is_tuple: bool
     wrt: tuple[int, ...]
     unsigned: tuple[str, ...]
+    residuals: tuple[Layout, ...]
+    keeps_residuals: bool
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,11 @@ def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
         )
         for number, layout in enumerate(result_layouts(signature, asked, spec))
     )
+    residuals = tuple(
+        (tuple(evaluate(size, scalars) for size in each.axes), numpy_type(each.dtype))
+        for each in spec.residuals
+    )
+    ordinary = sum(map(math.prod, (*asked.shapes.values(), *(each.shape for each in results))))
 
     @functools.lru_cache(STRIDES_KEPT)
     def strided(layout: tuple[tuple[str, int], ...]) -> Run:
@@ -166,6 +177,8 @@ def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
         spec.is_tuple,
         asked.wrt,
         asked.unsigned,
+        residuals,
+        0 < sum(math.prod(shape) for shape, _ in residuals) <= MOST_RESIDUALS * ordinary,
     )
 
 

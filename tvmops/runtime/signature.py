@@ -12,6 +12,7 @@ REDUCTIONS = ("none", "sum", "mean")
 # Names of the kernel arguments that are not an operator's own. No identifier starts with "@".
 UPSTREAM = "@upstream"
 RESULT = "@result"
+GRADIENT = "@d_"
 TOTAL = "@total"  # The sum of a loss's rows.
 INNER = "@inner"  # The product of the sizes after the class axis.
 
@@ -24,7 +25,7 @@ BROADCAST_AXES = tuple(f"axis{number}" for number in range(12))
 
 def gradient_slot(name: str) -> str:
     """Name the kernel argument that receives an input's gradient."""
-    return f"@d_{name}"
+    return GRADIENT + name
 
 
 def size_slot(axis: str) -> str:

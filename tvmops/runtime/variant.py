@@ -60,7 +60,7 @@ class Variant:
     def compiled(self, signature: Signature, spec: CallSpec | None = None) -> "Variant":
         """Return the kernel's own variant. `spec` is a trace's, which a built-in does without."""
         spec = spec or declared_spec(signature, self)
-        return replace(self, parameters=parameters(signature, len(spec.results)), spec=spec)
+        return replace(self, parameters=parameters(signature, spec), spec=spec)
 
     def serves(self, wanted: "Variant", signature: Signature) -> bool:
         """Tell whether this can stand in for `wanted`.

@@ -70,13 +70,13 @@ class Tvmops(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, details: tuple[Any, ...], *arrays: Any) -> Any:
         operator, backend, options, wrt = details
-        value, backward = operator._forward(backend, arrays, options, wrt)
+        value, residuals, backward = operator._forward(backend, arrays, options, wrt)
         context.details = operator.__name__, backend, wrt, backward, isinstance(value, tuple)
         if isinstance(value, tuple):
             context.set_materialize_grads(False)
             context.mark_non_differentiable(*(v for v in value if not v.is_floating_point()))
         # Autograd then notices a change in place, and checkpointing can drop the inputs.
-        context.save_for_backward(*arrays)
+        context.save_for_backward(*arrays, *residuals)
         return value
 
     @staticmethod
@@ -84,7 +84,7 @@ class Tvmops(torch.autograd.Function):
         (name, backend, wrt, backward, is_tuple), arrays = context.details, context.saved_tensors
         backend.check_untraced(name)
         found = no_double_backward(name, backward, arrays, upstreams if is_tuple else upstreams[0])
-        gradients = [None] * (1 + len(arrays))
+        gradients = [None] * len(context.needs_input_grad)
         for position, gradient in zip(wrt, found, strict=True):
             gradients[1 + position] = gradient
         return tuple(gradients)

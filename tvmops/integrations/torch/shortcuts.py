@@ -133,7 +133,7 @@ def keep(
     sources = [place for place, array in zip(places, arrays, strict=True) if array is not None]
     plans = [operator._plan(HOST_TENSORS, arrays, positions, options) for positions in ((), wrt)]
     types = tuple(array if array is None else numpy_dtype(array.dtype) for array in arrays)
-    direct = not plans[0].is_tuple and all(
+    direct = not (plans[0].is_tuple or plans[1].residuals) and all(
         how.dtype == dtype and not how.stand_in
         for plan in plans
         for how, dtype in zip(plan.inputs, types, strict=True)

@@ -42,6 +42,8 @@ class CudaKernel:
             try:
                 with gpu.active():
                     for step in planned.steps:
+                        if step.wanted_by and not any(words[name] for name in step.wanted_by):
+                            continue
                         given = [evaluate(parameter, addresses) for parameter in step.parameters]
                         size = (step.tasks, step.threads, step.shared_bytes)
                         gpu.launch(self._handles[step.name], *size, stream, given)

@@ -13,13 +13,17 @@ SHARED_LIMIT = "@shared_limit"  # The bytes of shared memory that a block may as
 
 @dataclass(frozen=True)
 class KernelLaunch:
-    """One kernel. It is skipped when it has no tasks. Each parameter has 8 bytes."""
+    """One kernel. Each parameter has 8 bytes.
+
+    It is skipped when it has no tasks, or is `wanted_by` some arguments and all of those are 0.
+    """
 
     name: str
     tasks: Formula
     threads: Formula
     shared_bytes: Formula
     parameters: list[Formula]
+    wanted_by: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Description:
                 evaluate(step.threads, known),
                 evaluate(step.shared_bytes, known),
                 [evaluate(parameter, known) for parameter in step.parameters],
+                step.wanted_by,
             )
             for step in self.steps
             if evaluate(step.tasks, known)

@@ -97,7 +97,7 @@ class LinearCrossEntropy(Differentiable[...]):
 
     def _forward(
         self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
-    ) -> tuple[Any, Backward]:
+    ) -> tuple[Any, Arrays, Backward]:
         call, products = self._prepare(backend, arrays, options, wrt)
         early = call.options["reduction"] != "none"
         value, sums = self.fused_forward_backward(backend, arrays, options, wrt if early else ())
@@ -111,7 +111,7 @@ class LinearCrossEntropy(Differentiable[...]):
             with products.quiet():
                 return _finish(backend, kept, wrt, ours, upstream)
 
-        return value, backward
+        return value, (), backward
 
     def _prepare(
         self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions
