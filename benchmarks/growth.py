@@ -43,6 +43,7 @@ def view_of_logits():
     loss = tvmops.softmax_with_cross_entropy
     for name, given in ("logits[:, :-1]", logits[:, :-1]), ("a copy", logits[:, :-1].copy()):
         taken = seconds(lambda given=given: loss.value_and_grad(given, labels))
+        loss(given, labels)
         tracemalloc.start()
         loss(given, labels)
         peak = tracemalloc.get_traced_memory()[1]

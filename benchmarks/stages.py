@@ -155,7 +155,13 @@ def _(rng, sizes, dtype):
 
 @adamw.peer("torch")
 def _(torch, weights, gradient, mean, square, *, step, rate, decay, eps):
-    """What torch.optim.AdamW(fused=True) calls."""
+    """What torch.optim.AdamW(fused=True) calls. `torch.compile` cannot take that one."""
+    if torch.compiler.is_compiling():
+        mean.lerp_(gradient, 0.1)
+        square.lerp_(gradient * gradient, 0.001)
+        spread = square.sqrt() / (1 - 0.999**step) ** 0.5 + eps
+        weights.mul_(1 - rate * decay).addcdiv_(mean, spread, value=-rate / (1 - 0.9**step))
+        return weights, mean, square
     torch._fused_adamw_(
         *([array] for array in (weights, gradient, mean, square)),
         [],

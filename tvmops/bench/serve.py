@@ -14,6 +14,7 @@ from tvmops.bench.memory import extra_share
 from tvmops.bench.task import Task, TimedCall
 from tvmops.child import answer_requests
 from tvmops.errors import Error, UnsupportedError
+from tvmops.runtime.arrays import FRESH_PAGES_FROM, HUGE_PAGE
 
 MEMORY = "memory"
 
@@ -29,6 +30,9 @@ class Absent:
 def serve() -> None:
     """Answer a contender's task with results, seconds with a time, and `MEMORY` with a share."""
     call: TimedCall | None = None
+    # malloc keeps twice the largest block that it has freed, up to a limit. A long program is at
+    # that limit. Below it, whether a contender's results get fresh pages at each call is luck.
+    np.empty(FRESH_PAGES_FROM - HUGE_PAGE // 2, np.uint8)
 
     def answer(request: tuple[Contender, Task] | float | str) -> object:
         nonlocal call
