@@ -1,7 +1,7 @@
 """Offers nests to a target's rules, and works out when each rule's steps run."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tvmops.ir.graph import FALSE, TRUE, Buffer, Node, argument, walk
@@ -20,13 +20,14 @@ class Schedule(Generic[S]):
     """Steps that compute a nest, for the run-time sizes at which `condition` holds.
 
     Unless tuning names the rule, it runs only where it is also `preferred`. If it `does_across`,
-    the next nest is then done as well.
+    the next nest is then done as well. Steps that have several `methods` use the one that holds.
     """
 
     condition: Node
     steps: Sequence[S]
     preferred: Node = TRUE
     does_across: bool = False
+    methods: Mapping[str, Node] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,14 @@ class Choice(Generic[S]):
     active: Node
     step: S
     aliases: Mapping[Buffer, Buffer]
+    methods: Mapping[str, Node]
 
     def meant(self, temporary: Buffer) -> Buffer:
         return self.aliases.get(temporary, temporary)
+
+    def needs(self, temporary: Buffer) -> Node:
+        """Return when it must have memory. Only a rule's own depends on which rule runs."""
+        return self.active if temporary.scratch else self.nest.when
 
 
 def choose(
@@ -68,7 +74,7 @@ def choose(
     choices, done = [], FALSE
     first: dict[Hashable, tuple[list[Buffer], dict[str, Schedule[S] | None]]] = {}
     for nest in nests(program.function):
-        remaining, done = ~done, FALSE
+        remaining, done = nest.when & ~done, FALSE
         pattern, temporaries = _pattern(nest)
         if pattern not in first:
             given = rules.prepared(nest, *machine)
@@ -85,7 +91,8 @@ def choose(
             condition = knobs.specialised(schedule.condition & preferred)
             if (active := remaining & condition) is not FALSE:
                 choices += [
-                    Choice(nest, name, condition, active, s, aliases) for s in schedule.steps
+                    Choice(nest, name, condition, active, s, aliases, schedule.methods)
+                    for s in schedule.steps
                 ]
             remaining &= ~condition
             done |= active if schedule.does_across else FALSE

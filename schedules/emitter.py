@@ -229,7 +229,7 @@ class Emitter(ABC):
         lanes, depth = max(v.lanes for v in values), max(v.depth for v in values)
         if node.op == "lanes":
             lanes = len(node.data)
-            expr = tirx.Shuffle([values[0].expr], list(node.data))
+            expr = tirx.Shuffle([value.expr for value in values], list(node.data))
         elif node.op == JUMPED:
             expr = self._jumped(node, lanes)
         else:

@@ -31,6 +31,13 @@ CPU: Space = {
         "fetch_inputs": _LOCALITY,
         "fetch_results": _LOCALITY,
     },
+    "product": {
+        "vectors": (2, 3, 4),  # In a row of a tile, which has as many rows as the registers allow.
+        "depth": (128, 192, 256, 384),  # The terms in a block. More would cost accuracy.
+        "rows": (128, 256, 512, 1024, 2048),
+        "columns": (64, 128, 192, 256, 384, 512),
+        "results": (2**18, 2**19, 2**20, 2**21),  # In a task.
+    },
 }
 
 _TILE_BYTES = (16, 32, 64, 128)

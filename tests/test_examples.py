@@ -1,10 +1,12 @@
 """The example operators, against PyTorch."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from declaring import assert_like_torch, normal
 
 from tvmops.check.emulator import Emulator
 from tvmops.check.on_gpu import OnGpu
@@ -41,6 +43,28 @@ def test_value_and_gradients(name, target):
         np.testing.assert_allclose(value, exact.detach(), rtol=1e-11)
         for key, gradient in zip(wrt, gradients, strict=True):
             np.testing.assert_allclose(gradient, tensors[key].grad, rtol=1e-9, atol=1e-14)
+
+
+PRODUCTS = {
+    "linear_gelu": [(2, 9, 37), (21, 37), (21,)],
+    "gated_mlp": [(13, 19), (35, 19), (35, 19), (19, 35)],
+    "int8_linear": [(3, 70), (21, 70), (21,)],
+    "conv2d": [(2, 3, 7, 18), (5, 3, 3, 2)],
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products(name, on_target):
+    declared, arrays = (
+        example(name),
+        [normal(*shape, seed=n) / 4 for n, shape in enumerate(PRODUCTS[name])],
+    )
+    if name == "int8_linear":
+        arrays[1] = np.clip(arrays[1] * 300, -128, 127).astype(np.int8)
+    options = {"stride": 2, "padding": 1} if name == "conv2d" else {}
+    assert_like_torch(
+        on_target(declared), partial(declared._parts["torch"], torch), *arrays, **options
+    )
 
 
 def test_focal_loss_is_finite_at_a_certain_prediction():

@@ -12,6 +12,7 @@ from tvmops.schedules.cpu import (
     fallback,
     huge_rows,
     narrow_rows,
+    product,
     scatter,
     strided_rows,
     totals,
@@ -27,6 +28,8 @@ _MOST_UNROLLED = 400
 
 def _prepared(nest: Nest, machine: Machine) -> tuple[Nest, Machine]:
     """A computed index is tested at each turn of a loop, and a short turn passes more often."""
+    if nest.kind == "product":
+        return nest, machine
     nodes = [node for node in walk(nest.values) if len(node.axes) > 1]
     computed = any(node.op == "load" and node.args[-1].op != "axis" for node in nodes)
     if (
@@ -42,6 +45,7 @@ RULES: Rules[Step] = Rules(
         "totals": {"totals": totals.schedule},
         "columns": {"columns": columns.schedule},
         "scatter": {"scatter": scatter.schedule},
+        "product": {"product": product.schedule, "fallback": fallback.schedule},
         "loops": {
             "elementwise": elementwise.schedule,
             "strided_rows": strided_rows.schedule,

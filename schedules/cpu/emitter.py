@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -26,7 +27,7 @@ from tvmops.ir.graph import (
 )
 from tvmops.ir.nest import Store
 from tvmops.runtime.dtypes import INDEX, item_size
-from tvmops.schedules.cpu import libm
+from tvmops.schedules.cpu import libm, masked
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.ramps import Ramps
 from tvmops.schedules.cpu.subnormals import LOWERED_PRODUCT, lowered_product
@@ -36,9 +37,11 @@ from tvmops.schedules.rounding import toward_16_bits
 from tvmops.schedules.tir import flat_buffer, pointer_type, vector_type
 
 CACHE_LINE = 64
+PLANNED = "planned"
 SECOND_LEVEL = 2  # LLVM's number for that cache, in a prefetch.
 THREAD = argument("@thread")  # In a step: which thread this is.
-THREADS = argument("@threads")  # In a temporary's shape: the most threads that a step may have.
+THREADS = argument("@threads")  # In a plan: the most threads that a step may have.
+PHASE = argument("@phase")  # In a plan: the step's own `phase`.
 
 _INTRINSICS = {
     "fma": "llvm.fmuladd",
@@ -50,19 +53,29 @@ _INTRINSICS = {
 # Written out at each use, a chain of these would grow exponentially.
 _COMPOUND_TESTS = ("and", "or", "select")
 
+# A function of integers, emitted once for a whole kernel. Equal ones are the same code.
+Routine = Callable[..., None]
+
+
+def planned(node: Node) -> Node:
+    """Return an integer that a call works out once, before its steps. It must not be negative."""
+    return node if node.op == "const" else intern(PLANNED, INDEX, (node,))
+
 
 @dataclass(frozen=True)
 class Span:
     """The points of an axis that the lanes of a vector hold.
 
     The last vector along an axis steps back so as to end with it. Its first `stale` lanes have
-    been done already, and must be neither counted nor written again.
+    been done already, and must be neither counted nor written again. Or else it stays, and has
+    points in only its first `count` lanes.
     """
 
     axis: Node
     start: Node
     lanes: int
     stale: Node | None = None
+    count: Node | None = None
 
     @property
     def lane(self) -> Node:
@@ -70,6 +83,8 @@ class Span:
         return iota(self.lanes)
 
     def fresh(self) -> Node:
+        if self.count is not None:
+            return iota(self.lanes, "int32") < cast(self.count, "int32")
         if self.stale is None:
             return TRUE
         return iota(self.lanes, "int32") >= cast(self.stale, "int32")
@@ -79,12 +94,14 @@ class Span:
 class _Location:
     """An element's offset, or a first offset, a stride and each lane's number.
 
-    It is right only where it `holds`. No lane is in range where they are `outside`.
+    It is right only where it `holds`, and for the lanes in range where it is `regular`. No lane
+    is in range where they are `outside`.
     """
 
     place: tuple[Node, ...]
     holds: Node = TRUE
     outside: Node = FALSE
+    regular: Node = TRUE
 
 
 def _storage(buffer: Buffer) -> str:
@@ -113,10 +130,15 @@ def _narrowed(value: Node, buffer: Buffer) -> Node:
 class CpuEmitter(Emitter):
     """Builds one step of a CPU kernel."""
 
-    def __init__(self, given: dict[Node, Any], word: Callable[[Node], Any]) -> None:
+    def __init__(
+        self,
+        given: dict[Node, Any],
+        word: Callable[[Node], Any],
+        symbol_of: Callable[[Routine, int], str],
+    ) -> None:
         super().__init__()
         self.blocks[0].values.update({node: Value(expr) for node, expr in given.items()})
-        self._word = word
+        self._word, self._symbol_of = word, symbol_of
         self._views: dict[Buffer, Any] = {}
         self._adjacent_rows = False
         self._spans: dict[int, tuple[object, Span]] = {}
@@ -183,6 +205,8 @@ class CpuEmitter(Emitter):
             if "float" in node.dtype:
                 word = tirx.reinterpret("float64", word).astype(node.dtype)
             return self.define(word, node.dtype, 1, 0, name.lstrip("@#"))
+        if node.op == PLANNED:
+            return self.define(self._word(node), INDEX, 1, 0, PLANNED)
         if node.op == "any":
             mask = self.value(node.args[0])
             found = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", mask.expr)
@@ -216,11 +240,33 @@ class CpuEmitter(Emitter):
         """Write all the lanes of `value` where the load `place` will find them."""
         self._write(place.data, place.args, value, None)
 
+    def call(self, routine: Routine, *words: Node) -> None:
+        symbol = self._symbol_of(routine, len(words))
+        self.add(tirx.Evaluate(tirx.call_extern("int32", symbol, *map(self.expr, words))))
+
+    def read(self, scratch: Buffer, start: Node, lanes: int = 1) -> Node:
+        """Read neighbouring elements here and now, from an offset."""
+        place, _ = self._place(start, *((const(1), iota(lanes)) if lanes > 1 else ()))
+        return self.adopt(tirx.BufferLoad(self._view(scratch), [place]), scratch.dtype, lanes)
+
+    def write(self, scratch: Buffer, start: Node, value: Node, lanes: int) -> None:
+        """Write neighbouring elements from an offset, as far as the current span has points."""
+        self._put(
+            scratch, (start, const(1), iota(lanes))[: 3 if lanes > 1 else 1], value, self.span
+        )
+
     def _write(
         self, buffer: Buffer, indices: tuple[Node, ...], value: Node, span: Span | None
     ) -> None:
-        place, lanes = self._place(*self._locate(buffer, indices, trusted=True).place)
-        view, new = self._view(buffer), self.expr(_narrowed(value, buffer), lanes)
+        self._put(buffer, self._locate(buffer, indices, trusted=True).place, value, span)
+
+    def _put(self, buffer: Buffer, at: tuple[Node, ...], value: Node, span: Span | None) -> None:
+        view, value = self._view(buffer), _narrowed(value, buffer)
+        if span and span.count is not None:
+            masked.write(self, view, at[0], at[1], value, span.fresh(), span.count, span.lanes)
+            return
+        place, lanes = self._place(*at)
+        new = self.expr(value, lanes)
         if span and span.stale is not None:
             # When a result overwrites an input, the stale lanes were computed from results.
             kept = tirx.Select(self.expr(span.fresh()), new, tirx.BufferLoad(view, [place]))
@@ -252,6 +298,8 @@ class CpuEmitter(Emitter):
             return const(0, stored)
         found = self._locate(buffer, indices)
         whole = intern("read", stored, found.place, buffer)
+        if span and span.count is not None and any(span.axis in i.axes for i in indices):
+            return self._read_counted(buffer, indices, found, span)
         if found.holds is TRUE or span is None:
             return whole
         for node in found.place[:2]:  # Before the branch, so that they can leave the loop.
@@ -263,15 +311,46 @@ class CpuEmitter(Emitter):
             result.set(self._lane_by_lane(buffer, indices, span))
         return result.get()
 
+    def _read_counted(
+        self, buffer: Buffer, indices: tuple[Node, ...], found: _Location, span: Span
+    ) -> Node:
+        """A short row or a padded one has an edge in most vectors, so those take a mask."""
+        stored, lanes = _storage(buffer), span.lanes
+        result, (start, *ramp) = Variable(self, const(0, stored), lanes), found.place
+        mask, left = span.fresh(), TRUE
+        for index, size in zip(indices, buffer.shape, strict=True):
+            if span.axis in index.axes:
+                mask &= in_range(index, size)
+            else:
+                left &= in_range(index, size)
+
+        def case(test: Node, value: Callable[[], Node]) -> None:
+            nonlocal left
+            if (runs := left & test) is not FALSE:
+                with self.when(runs):
+                    result.set(value())
+            left &= ~test
+
+        if ramp and not any(span.axis in index.axes for index in indices[:-1]):
+            assert span.count is not None
+            whole = intern("read", stored, (start, const(1), span.lane), buffer)
+            case(ramp[0].equals(1) & found.holds & span.count.equals(lanes), lambda: whole)
+            for slope in 1, 2:
+                some = partial(masked.read, self, self._view(buffer), start, slope, mask, lanes)
+                case(ramp[0].equals(slope) & found.regular, some)
+        elif not ramp and found.regular is not FALSE:
+            case(found.holds, lambda: intern("read", stored, found.place, buffer))
+        case(TRUE, lambda: self._lane_by_lane(buffer, indices, span))
+        return result.get()
+
     def _lane_by_lane(self, buffer: Buffer, indices: tuple[Node, ...], span: Span) -> Node:
         """Gather in a loop, which compiles far sooner than a load for each lane."""
         stored = _storage(buffer)
         values = flat_buffer("lanes", stored, span.lanes, CACHE_LINE)
         self.add(tirx.AllocBuffer(values))
         with self.loop(span.lanes, "lane") as lane:
-            at = self._clamped(
-                buffer, tuple(substitute(i, {span.axis: span.start + lane}) for i in indices)
-            )
+            point = span.start + (lane if span.count is None else minimum(lane, span.count - 1))
+            at = self._clamped(buffer, tuple(substitute(i, {span.axis: point}) for i in indices))
             self.add(
                 tirx.BufferStore(
                     values, self.expr(intern("read", stored, (at,), buffer)), [self.expr(lane)]
@@ -298,7 +377,7 @@ class CpuEmitter(Emitter):
         each = [ramp for index in indices if (ramp := ramps.of(index))]
         whole = ramps.of(spaced_offset(buffer, indices, self.inner))
         if whole is None or len(each) < len(indices):
-            return _Location((self._clamped(buffer, indices),))
+            return _Location((self._clamped(buffer, indices),), regular=FALSE)
         start = whole.first * step_of(buffer)
         slope = whole.slope if whole.slope is const(1) else whole.slope * step_of(buffer)
         place = (start,) if slope is const(0) else (start, slope, span.lane)
@@ -317,7 +396,7 @@ class CpuEmitter(Emitter):
                 outside.append(
                     ramp.holds & (((first < 0) & (last < 0)) | ((first >= size) & (last >= size)))
                 )
-        return _Location(place, holds, either(outside))
+        return _Location(place, holds, either(outside), whole.holds)
 
     def _place(self, start: Node, *ramp: Node) -> tuple[Any, int]:
         if not ramp:

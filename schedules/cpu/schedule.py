@@ -1,10 +1,13 @@
 """What a CPU rule is given, and what it returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvmops.ir.graph import Node
 from tvmops.schedules.cpu.emitter import CpuEmitter
+from tvmops.schedules.cpu.matrix_unit import MatrixUnit
+
+Body = Callable[[CpuEmitter, Node], None]  # Emits the task of that number.
 
 
 @dataclass(frozen=True)
@@ -13,20 +16,23 @@ class Machine:
 
     lanes: int
     unroll: int
+    registers: int = 16
+    matrix_unit: type[MatrixUnit] | None = None  # One that the processor may turn out to have.
 
     def tuned(self, knobs: Mapping[str, int]) -> "Machine":
-        return Machine(
-            max(self.lanes >> knobs.get("halved", 0), 2), knobs.get("unroll", self.unroll)
-        )
+        lanes = max(self.lanes >> knobs.get("halved", 0), 2)
+        return replace(self, lanes=lanes, unroll=knobs.get("unroll", self.unroll))
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     """Independent tasks for threads to share. `elements` says how many threads are worthwhile.
 
-    What a task does must not depend on the number of threads: that keeps the bits the same.
+    The order of a sum must not depend on the number of threads: that keeps the bits the same.
+    Steps with the same body share its code, and differ in their `phase`.
     """
 
     tasks: Node
     elements: Node
-    body: Callable[[CpuEmitter, Node], None]
+    body: Body
+    phase: int = 0

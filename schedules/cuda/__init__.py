@@ -18,6 +18,7 @@ RULES: Rules[Launch] = Rules(
         "totals": {"totals": totals.schedule},
         "columns": {"columns": columns.schedule},
         "scatter": {"scatter": scatter.schedule},
+        "product": {"fallback": fallback.schedule},
         "loops": {
             "elementwise": elementwise.schedule,
             "strided_rows": strided_rows.schedule,

@@ -1,9 +1,11 @@
-"""Any nest at all, with a thread for each point of the outermost loop."""
+"""Any nest at all, with a thread for each point of the outermost loop, or of a product's result."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tvmops.ir.graph import TRUE, Node, ceil_div, const
+from tvmops.ir.indexing import unravelled
 from tvmops.ir.nest import Nest
 from tvmops.schedules import scalar
 from tvmops.schedules.choice import Schedule
@@ -17,14 +19,15 @@ THREADS = const(128)
 
 
 def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch]:
-    outer = nest.stores[0].axes[:1]
-    count = outer[0].extent if outer else const(1)
+    outer = nest.stores[-1].axes if nest.kind == "product" else nest.stores[0].axes[:1]
+    count = math.prod((axis.extent for axis in outer), start=const(1))
 
     def task(emit: CudaEmitter, number: Node) -> None:
         point = number * THREADS + THREAD
         with emit.when(point < count):
-            for axis in outer:
-                emit.bind(axis, point)
+            emit.bind_all(
+                dict(zip(outer, unravelled(point, [a.extent for a in outer]), strict=True))
+            )
             scalar.compute(emit, partial(_loop, emit), outer, nest.stores)
 
     return Schedule(TRUE, [Launch(ceil_div(count, THREADS), THREADS, task)])

@@ -36,7 +36,7 @@ def kernels(
                 and node.data.temporary
                 and choice.meant(node.data) not in places
             ):
-                workspace.use(choice.meant(node.data), number, choice.active)
+                workspace.use(choice.meant(node.data), number, choice.needs(node.data))
     offsets, total = workspace.layout()
     places |= {buffer: argument(WORKSPACE) + offset for buffer, offset in offsets.items()}
 

@@ -1,11 +1,11 @@
 """Any setting of the knobs gives right results, at any number of rows."""
 
 import random
-import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+from contractions import einsum
 
 import tvmops
 from tvmops.check.agreement import Expected
@@ -31,6 +31,7 @@ CALLS = {
     "strided": (tvmops.softmax, Workload((2, 19, 150), options={"axis": 1}), ("x",)),
     "flat": (tvmops.prelu, Workload((70001,), others={"alpha": ()}), ("x", "alpha")),
     "columns": (sources.find(RMS_NORM), Workload((70, 131)), ("x", "gain")),
+    "product": (einsum("ik,kj->ij"), Workload((70, 400), others={"j": (131,)}), ("y",)),
 }
 
 
@@ -49,7 +50,7 @@ def test_sampled_candidates_agree_with_the_default(name, target, compilers):
     operator, work, wrt = CALLS[name]
     call, pick = call_of(operator, work, wrt, target), random.Random(name).choice
     space = call.space()
-    assert space
+    assert space or (gpu and name == "product")  # On CUDA a product has no knobs.
     jobs = [
         call.job((("rule", rule), *((f"{rule}.{k}", pick(values)) for k, values in own.items())))
         for rule, own in space.items()
@@ -77,6 +78,7 @@ def test_the_search_finds_the_best_early_and_repeats_nothing():
     space = {rule: knobs.CPU[rule] for rule in ("huge_rows", "wide_rows")}
     good = {("wide_rows.unroll", 2), ("wide_rows.fetch_inputs", 0), ("wide_rows.save", 1)}
     speedups = {(("rule", "huge_rows"),): 1.0}
+    random.seed(0)
     search = Search(space, 8, speedups)
     for _ in range(8):
         for settings in search.propose():
@@ -94,17 +96,3 @@ def test_the_search_ends_with_its_space():
     while batch := search.propose():
         speedups |= dict.fromkeys(batch, 1.0)
     assert len(speedups) == 1 + 3 * 2 * 2
-
-
-def test_ctrl_c_inside_metaschedule_is_raised_after_it(monkeypatch):
-    def interrupted(speedups, wanted):
-        signal.raise_signal(signal.SIGINT)
-        return predicted(speedups, wanted)
-
-    monkeypatch.setattr("tvmops.tune.search.predicted", interrupted)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            Search({"wide_rows": knobs.CPU["wide_rows"]}, 8, {}).propose()
-    finally:
-        signal.signal(signal.SIGINT, previous)

@@ -37,6 +37,7 @@ PEERS = (
     Contender("torch.compile", "torch_peer:compiled", "torch", "torch", _SMALL_PAGES),
     Contender("torch.compile THP", "torch_peer:compiled", "torch", "torch", _HUGE_PAGES),
     Contender("jax.jit", "jax_peer:prepare", "jax", "jax", {"JAX_PLATFORMS": "cpu"}),
+    Contender("NumPy", "numpy_peer:prepare", form="numpy"),
     STOCK,
 )
 

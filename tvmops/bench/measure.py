@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tvmops.bench.agreement import difference
+from tvmops.bench.arithmetic import product_operations
 from tvmops.bench.contenders import COPY, Contender, takes_part
 from tvmops.bench.result import Result
 from tvmops.bench.serve import MEMORY, Absent
@@ -44,7 +45,8 @@ def measure(workers: Sequence[Worker], task: Task, round_done: Callable[[], None
     seconds = {name: statistics.median(times) for name, times in turns.items()}
     workers[0].send(MEMORY)
     name, memory = task.operator.__name__, workers[0].receive()
-    return Result(name, work, seconds, differences, absent, task.row_on_chip, memory)
+    operations = product_operations(task)
+    return Result(name, work, seconds, differences, absent, task.row_on_chip, memory, operations)
 
 
 def _prepare(workers: Sequence[Worker], task: Task) -> tuple[dict[str, float], dict[str, Absent]]:

@@ -27,6 +27,7 @@ speed-up: the fastest peer's time over ours. vs copy: ours over a device copy of
 def summary(results: Sequence[Result]) -> Table:
     """Return the ratios and targets, under a line for each operator."""
     on_cpu = results[0].workload.device == "cpu"
+    products = any(result.gflops for result in results)
     rows: list[list[str]] = []
     operator = None
     for number, result in enumerate(results, 1):
@@ -40,11 +41,12 @@ def summary(results: Sequence[Result]) -> Table:
                 textwrap.fill(describe(result.workload), WORK_WIDTH, subsequent_indent="  "),
                 result.fastest_peer or "-",
                 *(f"{x:.2f}x" if x else "-" for x in (result.speedup, result.over_copy)),
+                *[f"{result.gflops:.3g}" if result.gflops else "-"] * products,
                 *[memory] * on_cpu,
                 "\n".join(goal.name + _VERDICTS[goal.met] for goal in result.goals) or "-",
             ]
         )
-    ratios = ["speed-up", "vs\ncopy", *["extra\nmemory"] * on_cpu]
+    ratios = ["speed-up", "vs\ncopy", *["GFLOP/s"] * products, *["extra\nmemory"] * on_cpu]
     return ["#", "work", "fastest peer", *ratios, "target"], rows
 
 

@@ -47,6 +47,7 @@ class Result:
     """Each mapping is by contender's name. `differences` has the peers that ran.
 
     `extra_memory` is our peak beyond the inputs and results, as a share of the input's size.
+    `operations` are the floating-point ones in the call's products.
     """
 
     operator: str
@@ -56,6 +57,7 @@ class Result:
     absent: dict[str, Absent]
     row_on_chip: bool = False
     extra_memory: float | None = None
+    operations: int = 0
 
     @property
     def disagreeing(self) -> list[str]:
@@ -81,6 +83,10 @@ class Result:
     @property
     def speedup(self) -> float | None:
         return self.speedup_over(self.fastest_peer)
+
+    @property
+    def gflops(self) -> float | None:
+        return self.operations / self.seconds[OURS.name] / 1e9 or None
 
     @property
     def over_copy(self) -> float | None:
@@ -112,6 +118,7 @@ class Result:
             "seconds": self.seconds,
             "fastest_peer": self.fastest_peer,
             "speedup": self.speedup,
+            "gflops": self.gflops,
             "over_copy": self.over_copy,
             "extra_memory": self.extra_memory,
             "goals": [asdict(goal) | {"met": goal.met} for goal in self.goals],

@@ -24,14 +24,16 @@ class Plan:
         self._function, self._scalars, self._names = function, scalars, names_in(function)
 
     def lines(self, choices: Sequence[Choice[Any]]) -> Iterator[str]:
-        workspace = Workspace()
+        workspace, choices = Workspace(), [c for c in choices if self._value(c.nest.when)]
         for number, (nest, offered) in enumerate(_by_nest(choices), 1):
             rule = next((choice.rule for choice in offered if self._value(choice.active)), None)
-            yield f"{number}. {self._heading(nest, rule, number)}"
+            methods = (m for c in offered if c.rule == rule for m in c.methods.items())
+            method = next((f" ({name})" for name, test in methods if self._value(test)), "")
+            yield f"{number}. {self._heading(nest, rule and rule + method, number)}"
             yield from (f"     {line}" for line in self._details(nest, rule))
             for buffer in (*(s.buffer for s in nest.stores), *(n.data for n in loads(nest.values))):
                 if buffer.temporary and buffer.name != FAULTS:
-                    workspace.use(buffer.memory, number, TRUE)
+                    workspace.use(buffer.memory, number, nest.when)
         if workspace.lives:
             total = _bytes(self._value(workspace.layout()[1]))
             yield f"The stored stages share {total}. Every other map is inlined into its readers."
@@ -54,7 +56,8 @@ class Plan:
 
     def _details(self, nest: Nest, rule: str | None) -> Iterator[str]:
         if nest.local:
-            yield f"kept for a row: {', '.join(map(self._name, nest.local))}"
+            span = "tile" if rule == "product" else "row"
+            yield f"kept for a {span}: {', '.join(map(self._name, nest.local))}"
         for store in nest.stores:
             stage = self._function.definitions[store.buffer.memory]
             if not stage.is_result and (stage.kind != "scatter" or nest.kind == "scatter"):
@@ -87,6 +90,12 @@ class Plan:
         rows = as_rows(nest) if nest.kind == "loops" else None
         if rule == "fallback" and rows:
             return "at these sizes, neither the rows nor the columns fill a vector"
+        if rule == "fallback" and nest.kind == "product":
+            return "products are tiled only on the CPU, where strides and groups are positive"
+        if rule == "fallback" and nest.when is not TRUE:
+            return (
+                "the product is too large to store, so each element is worked out where it is used"
+            )
         if rule == "fallback":
             nested = any(node.is_reduction for node in walk(nest.values))
             return "a reduction lies inside another, and no rule tiles that" if nested else ""

@@ -6,6 +6,10 @@
 #include <stdint.h>
 #include <stdlib.h>
 #ifdef __x86_64__
+#include <cpuid.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #include <xmmintrin.h>
 #else
 #include <fenv.h>
@@ -46,6 +50,26 @@ typedef struct {
 } Job;
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+#ifdef __x86_64__
+static int amx_granted;
+
+// Linux ends a process at its first tile instruction, unless it has asked for their registers.
+static void ask_for_amx(void) {
+  enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, REQUEST = 0x1023, TILE_DATA = 18 };
+  const char* setting = getenv("TVMOPS_AMX");
+  unsigned a, b, c, d;
+  amx_granted = !(setting && !strcmp(setting, "0")) && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+                d & AMX_BF16 && d & AMX_TILE && !syscall(SYS_arch_prctl, REQUEST, TILE_DATA);
+}
+
+// Only a bfloat16 product calls this: the registers make each of the process's signal frames larger.
+int32_t tvmops_amx(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, ask_for_amx);
+  return amx_granted;
+}
+#endif
 
 // Every thread computes in one floating-point mode, whatever its owner has set, so that the bits
 // do not depend on who ran a task. It is the default one, which keeps subnormal numbers.

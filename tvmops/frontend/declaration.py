@@ -86,13 +86,13 @@ class Declared(Operator[P]):
         return part(self, "samples")(function)
 
     def peer(self, library: str) -> Callable[[F], F]:
-        """Give the operator as written in "torch" or "jax", for `tvmops bench` to time beside it.
+        """Give the operator as written in "torch", "jax" or "numpy", for `tvmops bench` to time.
 
         The function takes the library's module, and then the operator's own parameters.
         """
-        if library not in ("torch", "jax"):
+        if library not in ("torch", "jax", "numpy"):
             raise InvalidArgumentError(
-                f'{self.__name__}: a peer is {library!r}, but must be "torch" or "jax".'
+                f'{self.__name__}: a peer is {library!r}, but must be "torch", "jax" or "numpy".'
             )
         return part(self, library)
 

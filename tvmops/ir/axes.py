@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from tvmops.ir.graph import FALSE, TRUE, Node, cast, rebuilt, reduce, walk
-from tvmops.ir.indexing import canonical
+from tvmops.ir.graph import FALSE, TRUE, Node, cast, reduce, walk
+from tvmops.ir.indexing import with_canonical_indices
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def rename(
 
     for node in walk([root], _Unentered(meanings, moved)):
         args = tuple(map(renamed, node.args))
-        done[node] = rebuilt(node, tuple(map(canonical, args)) if node.op == "load" else args)
+        done[node] = with_canonical_indices(node, args)
     return renamed(root)
 
 

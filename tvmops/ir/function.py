@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from tvmops.ir.factors import unnested
 from tvmops.ir.graph import Buffer, Node, load, loads
 from tvmops.ir.operations import SCATTER
 from tvmops.runtime.call_spec import Bound
@@ -16,8 +17,9 @@ FAULTS = "@faults"  # The temporary that reports bad data.
 class Stage:
     """A tensor, by its value at each point of `axes`.
 
-    A map holds no reduction, and a reduction is the whole of its stage. A scatter adds a term for
-    each point into zeros, so its axes are not its tensor's.
+    A map holds no reduction, and a reduction is the whole of its stage. Only a product, in the last
+    passes, runs along several axes, as a sum of sums. A scatter adds a term for each point into
+    zeros, so its axes are not its tensor's.
     """
 
     buffer: Buffer
@@ -32,6 +34,8 @@ class Stage:
 
     @property
     def loops(self) -> tuple[Node, ...]:
+        if self.value.op == "sum":
+            return self.axes + unnested(self.value)[1]
         return self.axes + self.value.args[1:] if self.kind == "reduce" else self.axes
 
     @property

@@ -2,9 +2,9 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tvmops.ir.graph import Node, apply, const, is_natural, maximum, select, walk
+from tvmops.ir.graph import Node, apply, const, is_natural, maximum, rebuilt, select, walk
 from tvmops.runtime.dtypes import INDEX
 
 # Each product of atoms, with its coefficient. An atom is any node but a sum, product or constant.
@@ -41,6 +41,12 @@ def length(axis: Node) -> Node:
 def canonical(index: Node) -> Node:
     """Return the one form of all the indices that differ from this one only by algebra."""
     return index if index.op in ("axis", "const") else node_of(polynomial(index))
+
+
+def with_canonical_indices(node: Node, args: tuple[Node, ...]) -> Node:
+    """Rebuild a node. A guard then holds the very node of the index that it guards."""
+    guards = node.op in ("lt", "le") and node.axes and args[0].dtype == INDEX
+    return rebuilt(node, tuple(map(canonical, args)) if guards or node.op == "load" else args)
 
 
 @functools.lru_cache(4096)  # A quotient looks at its dividend's terms several times.
@@ -110,6 +116,14 @@ def digits(index: Node, size: Node) -> tuple[Node, ...] | None:
         left.remove(axis)
         index, span = canonical(index - axis * span), canonical(span * axis.extent)
     return tuple(found) if index is const(0) and span is canonical(size) else None
+
+
+def unravelled(number: Node, sizes: Sequence[Node]) -> list[Node]:
+    """Return the indices of an array's element, from its number in row-major order."""
+    found: list[Node] = []
+    for size in reversed(sizes[1:]):
+        number, found = number // size, [number % size, *found]
+    return [number, *found] if sizes else []
 
 
 class _Atoms:

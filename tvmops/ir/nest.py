@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tvmops.ir.graph import Buffer, Node
+from tvmops.ir.graph import TRUE, Buffer, Node
 
 # Each store of "totals" is one reduction to a number, and each of "columns" one down the columns,
-# all along the same axis. A "scatter" has one store, which adds into its buffer.
-NestKind = Literal["loops", "totals", "columns", "scatter"]
+# all along the same axis. A "scatter" has one store, which adds into its buffer. The stores of a
+# "product" are maps of one sum, over its own axes.
+NestKind = Literal["loops", "totals", "columns", "scatter", "product"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,7 @@ class Nest:
     local: tuple[Buffer, ...] = ()  # The stages that it computes and does not store.
     residuals: tuple[Buffer, ...] = ()  # Those of its temporaries that are the caller's arrays.
     wanted_by: tuple[str, ...] = ()
+    when: Node = TRUE  # The sizes at which it runs.
 
     @property
     def values(self) -> list[Node]:

@@ -35,12 +35,15 @@ def _problems(stage: Stage, defined: set[Buffer]) -> Iterator[str]:
         yield "uses an axis that is not its own"
     if stage.kind != "scatter" and tuple(a.extent for a in stage.axes) != stage.buffer.shape:
         yield "does not have its buffer's shape"
+    outer = [stage.value]
+    while outer[-1].op == "sum" and outer[-1].args[0].op == "sum":
+        outer.append(outer[-1].args[0])
     for node in walk([stage.value]):
         if node.op not in OPERATIONS:
             yield f"holds {node.op}, which is not an operation"
         elif OPERATIONS[node.op].operands not in (None, len(node.args)) or not _typed(node):
             yield f"holds {node.dtype} {node.op} of {[arg.dtype for arg in node.args]}"
-        if (node.is_reduction or node.op == SCATTER) and node is not stage.value:
+        if (node.is_reduction or node.op == SCATTER) and node not in outer:
             yield f"holds {node.op} inside an expression"
         if node.op == "load" and node.data.temporary and node.data.memory not in defined:
             yield "reads a stage that does not come before it"

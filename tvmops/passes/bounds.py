@@ -7,6 +7,7 @@ from dataclasses import replace
 from tvmops.errors import UnsupportedError
 from tvmops.ir.axes import anywhere, either
 from tvmops.ir.cutting import Holder, cut, expanded
+from tvmops.ir.factors import conjuncts
 from tvmops.ir.function import Check, Function, Stage
 from tvmops.ir.graph import (
     FALSE,
@@ -20,6 +21,7 @@ from tvmops.ir.graph import (
     select,
     walk,
 )
+from tvmops.ir.indexing import with_canonical_indices
 from tvmops.ir.operations import WITHIN
 from tvmops.ir.program import formula
 from tvmops.ir.ranges import impossible
@@ -33,7 +35,7 @@ from tvmops.transforms.scatter import scattered
 
 def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Function:
     """Add a check of each such index, where its branch is taken. `axes` names the inputs'."""
-    whole = expanded(function)
+    whole = expanded(function.rewritten(rewriter(with_canonical_indices)))
     hold = Holder(whole)
     upstreams = {buffer for custom in whole.custom_gradients for buffer in custom.upstreams}
     found: dict[tuple[str, str | Node, Node | None, bool, bool], list[Node]] = defaultdict(list)
@@ -44,8 +46,8 @@ def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Functio
         _doubtful_reads(whole, hold), key=lambda read: read[0].data not in axes
     ):
         for place, (index, size) in enumerate(_indices(node)):
-            bad = used & ~in_range(index, size)
-            if (node.data not in axes and bad in seen) or impossible(bad):
+            bad = _outside(used, index, size)
+            if (node.data not in axes and bad in seen) or bad is FALSE:
                 continue
             seen.add(bad)
             given = (n for n in reversed(loads([index])) if n.data in axes and n.dtype == INDEX)
@@ -69,6 +71,21 @@ def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Functio
         checks.append(Check(either(bads), _position(source), len(checks), bound, aligned))
     whole = replace(whole, stages=(*whole.stages, *hold.stages), checks=tuple(checks))
     return cut(whole.rewritten(rewriter(lambda node, args: args[0] if node.op == WITHIN else None)))
+
+
+def _outside(used: Node, index: Node, size: Node) -> Node:
+    """Return the test that an index is used and out of range, over as few axes as will do.
+
+    A window's guards would otherwise make a check as long as the convolution.
+    """
+    guards = list(conjuncts(used))
+    bad = either(~test for test in conjuncts(in_range(index, size)) if test not in guards)
+    if bad is FALSE or impossible(used & bad):
+        return FALSE
+    axes = bad.axes.union(*(guard.axes for guard in guards if loads([guard])))
+    for _ in guards:
+        axes = axes.union(*(guard.axes for guard in guards if guard.axes & axes))
+    return anywhere(used, used.axes - axes) & bad
 
 
 def _position(source: Node | None) -> Node:

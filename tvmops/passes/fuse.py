@@ -2,7 +2,8 @@
 
 Each stage is computed in exactly one nest, so a sum has the same bits for all its readers. A
 reduction is local to a reader that loops over the same rows: it then stays in registers, unless a
-later nest needs it too. Every other stage is stored.
+later nest needs it too. A product is local to the maps over its own axes, which are its epilogue.
+Every other stage is stored.
 """
 
 from collections import defaultdict
@@ -15,6 +16,7 @@ from tvmops.ir.graph import Buffer, Node, axes_of, const, load, loads, rewriter,
 from tvmops.ir.nest import Nest, Store
 from tvmops.passes.loop_order import LoopOrder
 from tvmops.passes.merge import merged_nest
+from tvmops.passes.oversized import with_unstored_products
 from tvmops.passes.residuals import forward_stages, with_demands
 
 
@@ -32,8 +34,8 @@ class _Turn(IntEnum):
 def nests(function: Function) -> list[Nest]:
     """Return nests that compute the function when they run in order."""
     fusion = _Fusion(_without_copies(function))
-    found = [nest if nest.across else merged_nest(nest) for nest in fusion.nests()]
-    return with_demands(found, fusion.dear)
+    found = with_unstored_products(list(fusion.nests()))
+    return with_demands([nest if nest.across else merged_nest(nest) for nest in found], fusion.dear)
 
 
 def _without_copies(function: Function) -> Function:
@@ -92,9 +94,13 @@ class _Fusion:
             for read in reader.loads
             if read.data.memory is stage.buffer.memory
         )
-        if stage.kind != "reduce" or {kinds[stage], kinds[reader]} != {"loops"} or not all(own):
+        if stage.kind != "reduce" or kinds[reader] != "loops" or not all(own):
             return False
-        if (stage in self._forward) != (reader in self._forward):
+        if (stage in self._forward) != (reader in self._forward) or self._product(reader):
+            return False
+        if kinds[stage] == "product":
+            return reader.kind == "map" and len(loops) == count and not self._local[reader]
+        if kinds[stage] != "loops":
             return False
         alone = len(self._readers[stage]) == 1  # Then it is never stored, and any order will do.
         if loops[:count] != stage.axes and not (alone and set(loops[:count]) == set(stage.axes)):
@@ -105,6 +111,11 @@ class _Fusion:
         if reader.kind == "map":
             return all(other.loops[-1] is column for other in self._local[reader])
         return stage not in self._order.along_rows  # Inside a reduction it would be scalar.
+
+    def _product(self, stage: Stage) -> Stage | None:
+        """Return the product that would be computed in this stage's nest, if any."""
+        found = self._order.products.intersection([stage, *self._local[stage]])
+        return next((product for product in found if product in self._pending), None)
 
     def nests(self) -> Iterator[Nest]:
         yield from self._nests_of(self._forward)
@@ -156,6 +167,8 @@ class _Fusion:
         return _Turn.LOOPS
 
     def _joins(self, stage: Stage, first: Stage, shapes: dict[Stage, tuple[Node, ...]]) -> bool:
+        if self._product(stage) or self._product(first):
+            return self._product(stage) is self._product(first)
         kind, shape = self._order.kinds[first], shapes[first]
         if self._order.kinds[stage] != kind or kind == "scatter":
             return stage is first
@@ -165,6 +178,7 @@ class _Fusion:
     def _nest(self, roots: Sequence[Stage]) -> Nest:
         """Take these stages and their local sources out of those that are pending."""
         members = list(roots)
+        kind = self._order.kinds[self._product(roots[0]) or roots[0]]
         for stage in members:
             members += [s for s in self._local[stage] if s in self._pending and s not in members]
         group = [stage for stage in self._pending if stage in members]
@@ -178,10 +192,10 @@ class _Fusion:
                 done[stage.element] = value
             del self._pending[stage]
         written = {store.buffer for store in stores}
-        if not self._order.products.isdisjoint(self._forward.intersection(group)):
+        if kind == "product" and roots[0] in self._forward:
             self.dear |= {buffer.memory for buffer in written}
         local = tuple(stage.buffer for stage in group if stage.buffer not in written)
-        return Nest(tuple(stores), self._order.kinds[roots[0]], local=local)
+        return Nest(tuple(stores), kind, local=local)
 
 
 def _crosses(loops: tuple[Node, ...], nest: Nest) -> bool:

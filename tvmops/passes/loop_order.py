@@ -1,8 +1,8 @@
 """Tells from a stage's loads which way its loops should run."""
 
+from tvmops.ir.factors import is_product, spans
 from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Node
-from tvmops.ir.indexing import radix_pairs
 from tvmops.ir.nest import NestKind
 
 
@@ -10,26 +10,27 @@ class LoopOrder:
     """`kinds` has the nest that each stage needs.
 
     `along_rows` are the reductions that run along the rows of an array. Their results are smaller
-    than that array, so they can always be stored. `products` are those that may be larger than any
-    array that they read.
+    than that array, so they can always be stored.
     """
 
     def __init__(self, function: Function) -> None:
         self.kinds: dict[Stage, NestKind] = {}
         self.along_rows: set[Stage] = set()
         self.products: set[Stage] = set()
-        unbounded = set()
+        unbounded = set()  # Such as a maximum over pairs, which may be larger than any input.
         for stage in function.stages:
             self.kinds[stage] = "scatter" if stage.kind == "scatter" else "loops"
             if stage.kind != "reduce":
                 continue
-            along = stage.loops[-1]
-            whole = [n for n in stage.loads if n.data.memory not in unbounded and _spans(n, stage)]
+            along, loops = stage.loops[-1], frozenset(stage.loops)
+            whole = [n for n in stage.loads if n.data.memory not in unbounded and spans(n, loops)]
             if not stage.axes:
                 self.kinds[stage] = "totals"
+            elif is_product(stage.value):
+                self.kinds[stage] = "product"
+                self.products.add(stage)
             elif not whole and len(stage.axes) > 1:
                 unbounded.add(stage.buffer.memory)
-                self.products.add(stage)
             elif whole and all(_leading(read) == {along} for read in whole):
                 self.kinds[stage] = "columns"
             elif any(read.args[-1].axes == {along} for read in whole):
@@ -38,12 +39,6 @@ class LoopOrder:
     def loops(self, stage: Stage) -> tuple[Node, ...]:
         """Return a stage's loops, the outermost first."""
         return (stage.loops[-1], *stage.axes) if self.kinds[stage] == "columns" else stage.loops
-
-
-def _spans(read: Node, stage: Stage) -> bool:
-    """Tell whether a load takes another element at each point of the stage's loops."""
-    apart = all(len(index.axes) < 2 or any(radix_pairs(index)) for index in read.args)
-    return apart and read.axes == set(stage.loops)
 
 
 def _leading(read: Node) -> frozenset[Node]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tvmops.ir.graph import FALSE, TRUE, Buffer, Node, ceil_div, const, maximum, minimum, select
+from tvmops.ir.graph import FALSE, Buffer, Node, ceil_div, const, maximum, minimum, select
 from tvmops.runtime.dtypes import item_size
 
 ALIGNMENT = 256
@@ -27,10 +27,10 @@ class Workspace:
     def __init__(self) -> None:
         self.lives: dict[Buffer, Life] = {}
 
-    def use(self, buffer: Buffer, step: int, active: Node) -> None:
-        """Steps come in order. Only a rule's own memory depends on which rule runs."""
+    def use(self, buffer: Buffer, step: int, used: Node) -> None:
+        """Steps come in order."""
         old = self.lives.get(buffer, Life(step, step, FALSE))
-        self.lives[buffer] = Life(old.first, step, old.used | (active if buffer.scratch else TRUE))
+        self.lives[buffer] = Life(old.first, step, old.used | used)
 
     def layout(self) -> tuple[dict[Buffer, Node], Node]:
         """Return each temporary's offset, and the bytes that all take."""

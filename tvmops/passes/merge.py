@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
 
+from tvmops.ir.factors import is_product
 from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Buffer, Node, Stride, apply, axis, load, maximum, reduce, rewriter, walk
 from tvmops.ir.nest import Nest, Store
@@ -63,7 +64,8 @@ def _joined(outer: Stride, inner: Stride, size: Node) -> Stride:
 
 def merged_reductions(function: Function) -> Function:
     """Make one reduction of two along neighbouring axes, and merge those axes in every stage."""
-    while chains := _chains(function):
+    products = {stage.buffer for stage in function.stages if is_product(stage.value)}
+    while chains := _chains(function, products):
         first, inner = next(iter(chains.items()))
         taken = {own for stage in function.stages for own in stage.loops}
         merger = _Merger(first.loops[-1], inner.loops[-1], taken)
@@ -72,7 +74,7 @@ def merged_reductions(function: Function) -> Function:
             if stage in chains and (stage.loops[-1], chains[stage].loops[-1]) == merger.pair:
                 body = merger.rewritten(chains[stage].value.args[0])
                 stage = replace(stage, value=reduce(stage.value.op, body, merger.both))
-            elif stage.kind != "scatter" and merger.place(stage.axes) is not None:
+            elif _may_merge(stage, products) and merger.place(stage.axes) is not None:
                 stage = Stage(
                     *merger.element(stage.buffer, stage.axes), merger.rewritten(stage.value)
                 )
@@ -81,7 +83,13 @@ def merged_reductions(function: Function) -> Function:
     return function
 
 
-def _chains(function: Function) -> dict[Stage, Stage]:
+def _may_merge(stage: Stage, products: Container[Buffer]) -> bool:
+    """A product's rules take any number of axes, and its epilogue must have the same."""
+    epilogue = stage.kind == "map" and any(read.data in products for read in stage.loads)
+    return not (stage.kind == "scatter" or stage.buffer in products or epilogue)
+
+
+def _chains(function: Function, products: Container[Buffer]) -> dict[Stage, Stage]:
     """Return each reduction that only goes on with another, along the axis before that one's."""
     readers = Counter(read.data.memory for stage in function.stages for read in stage.loads)
     found = {}
@@ -89,6 +97,8 @@ def _chains(function: Function) -> dict[Stage, Stage]:
         body = stage.value.args[0]
         inner = function.definitions.get(body.data.memory) if body.op == "load" else None
         if not inner or body is not inner.element or inner.value.op != stage.value.op:
+            continue
+        if inner.buffer in products:
             continue
         pair = stage.loops[-1], inner.loops[-1]
         indices = [read.args for read in inner.loads]
@@ -105,7 +115,7 @@ def merged_nest(nest: Nest) -> Nest:
     pair, reductions = stores[0].axes[:2], [node for node in nodes if node.is_reduction]
     deep = reductions or any(len(store.axes) > 2 for store in stores)
     shared = len(pair) == 2 and all(store.axes[:2] == pair for store in stores)
-    if nest.kind == "scatter" or not (
+    if nest.kind in ("scatter", "product") or not (
         deep and shared and all(n.axes >= set(pair) for n in reductions)
     ):
         return nest

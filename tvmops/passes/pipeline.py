@@ -11,6 +11,7 @@ from tvmops.passes import bounds, faults
 from tvmops.passes.hoist import hoisted
 from tvmops.passes.inline import inlined
 from tvmops.passes.merge import merged_reductions
+from tvmops.passes.products import gathered_products
 from tvmops.passes.simplify import simplified
 from tvmops.transforms.adjoint import Adjoint
 from tvmops.transforms.vjp import vjp
@@ -67,6 +68,7 @@ PASSES: dict[str, Callable[[Function, Goal], Function]] = {
     "total": _total,
     "inline again": lambda function, goal: inlined(function),
     "round once": _round_once,
+    "gather products": lambda function, goal: gathered_products(function),
     "merge reductions": lambda function, goal: merged_reductions(function),
     "hoist": lambda function, goal: hoisted(function),
 }

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tvmops.ir.axes import in_memory_order, rename
 from tvmops.ir.cutting import Holder
+from tvmops.ir.factors import conjuncts, exactness
 from tvmops.ir.function import Stage
 from tvmops.ir.graph import (
     TRUE,
@@ -99,7 +100,8 @@ class _Inversion:
 
     def solved(self, dtype: str) -> Adjoint | None:
         """Return the adjoint over the targets, or None if that would take a search."""
-        steps = (self._plain, self._flattened, self._linear, self._remainder, self._quotient)
+        steps = [self._plain, self._flattened, self._grouped, self._linear]
+        steps += [self._remainder, self._exact, self._quotient]
         while any(step(t, index) for step in steps for t, index in list(self.indices.items())):
             pass
         live = self.adjoint.live
@@ -134,13 +136,33 @@ class _Inversion:
         fixed = [own for own in reversed(found) if found[own][0].op == "const"]
         # The others are summed over, so solve for one that grows with the array, not a window's.
         grows = [own for own in found if target.extent in walk([own.extent])]
-        if not fixed or (grows and set(grows).isdisjoint(fixed)):
+        if not found:
             return False
-        own = max(fixed, key=grows.__contains__)
-        step, distance = found[own][0], target - found[own][1]
-        if abs(step.data) == 1:
+        own = max(reversed(found), key=lambda own: (own in grows, own in fixed))
+        step, distance = found[own][0], canonical(target - found[own][1])
+        if own in fixed and abs(step.data) == 1:
             return self._solve(target, own, distance * step, TRUE)
-        return self._solve(target, own, distance // step, (distance % step).equals(0))
+        point, exists = (
+            apply("floordiv", distance, step),
+            apply("floormod", distance, step).equals(0),
+        )
+        if own not in fixed:  # A step of 0 sends every point to one element.
+            point += self._new(select(step.equals(0), own.extent, 1))
+            exists &= ~step.equals(0) | distance.equals(0)
+        return self._solve(target, own, point, exists)
+
+    def _grouped(self, target: Node, index: Node) -> bool:
+        """Solve `outer // run * size + inner`, which is a channel of a grouped convolution."""
+        for group in (n for n in walk([index]) if n.op == "floordiv" and n.args[0] in self._free):
+            outer, divisor = group.args
+            for inner in self._free if not divisor.axes else ():
+                if index is canonical(group * (size := length(inner)) + inner):
+                    number, run = apply("floordiv", target, size), _run(outer, divisor)
+                    self._replace({index: target, inner: target - number * size})
+                    point = number * run + self._new(maximum(run, 0))
+                    exists = (size > 0) & ((divisor >= 0) | number.equals(0))
+                    return self._solve(target, outer, point, exists)
+        return False
 
     def _remainder(self, target: Node, index: Node) -> bool:
         if index.op not in REMAINDERS or not (found := self._counted(index)):
@@ -155,6 +177,25 @@ class _Inversion:
             point += self._new(ceil_div(own.extent, maximum(divisor, 1))) * divisor
         return self._solve(target, own, point, TRUE)
 
+    def _exact(self, target: Node, index: Node) -> bool:
+        """Solve a quotient that counts only with no remainder, as in a transposed convolution."""
+        if index.op != "floordiv" or index.args[1].axes:
+            return False
+        dividend, divisor = index.args
+        if (test := exactness(index, conjuncts(self.adjoint.live))) is None:
+            return False
+        found = {own: line for own in self._free if (line := linear(dividend, own))}
+        own = next((own for own, (step, _) in found.items() if step is const(1)), None)
+        if own is None:
+            return False
+        self._replace({test: TRUE})
+        point, exists = target * divisor - found[own][1], TRUE
+        if divisor.op != "const" or not divisor.data:  # A divisor of 0 sends every point to 0.
+            every = self._new(select(divisor.equals(0), own.extent, 1))
+            point = every + select(divisor.equals(0), 0, point)
+            exists = ~divisor.equals(0) | target.equals(0)
+        return self._solve(target, own, point, exists)
+
     def _quotient(self, target: Node, index: Node) -> bool:
         if index.op not in QUOTIENTS or not (found := self._counted(index)):
             return False
@@ -165,8 +206,7 @@ class _Inversion:
             return self._solve(target, own, target * divisor + self._new(divisor) - offset, TRUE)
         if offset is not const(0) or index.op != "floordiv":
             return False
-        # A divisor of 0 sends every point to 0. A negative one sends the first there, and no other.
-        run = select(divisor.equals(0), own.extent, minimum(maximum(divisor, 1), own.extent))
+        run = _run(own, divisor)
         target = self._first_of(target, ceil_div(own.extent, maximum(run, 1)))
         point = target * run + self._new(maximum(run, 0))
         return self._solve(target, own, point, (divisor >= 0) | target.equals(0))
@@ -207,6 +247,14 @@ class _Inversion:
         self.indices = {
             t: canonical(rename(i, meanings, self.hold)) for t, i in self.indices.items()
         }
+
+
+def _run(own: Node, divisor: Node) -> Node:
+    """Return how many points share a quotient that is not negative.
+
+    A divisor of 0 sends every point to 0. A negative one sends the first there, and no other.
+    """
+    return select(divisor.equals(0), own.extent, minimum(maximum(divisor, 1), own.extent))
 
 
 def _is_positive(node: Node) -> bool:

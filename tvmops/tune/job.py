@@ -14,6 +14,7 @@ from tvmops.codegen.toolchain import TVM_VERSIONS
 from tvmops.errors import Error
 from tvmops.runtime.tuning import Settings
 from tvmops.tune.runners import Runner
+from tvmops.tune.search import Search
 from tvmops.tune.subjects import TuningTask
 from tvmops.tune.trials import Compiled, Trial, Work
 from tvmops.version import VERSION
@@ -77,8 +78,6 @@ class Tuner:
         return any(r.final and r.subject == self._call.subject for r in logs.read(self._log))
 
     def run(self, deadline: float) -> Progress:
-        from tvmops.tune.search import Search  # Here, so that other commands need no TVM.
-
         call, (shortest, longest) = self._call, FINAL_SECONDS
         left = deadline - time.monotonic()
         search_ends = deadline - min(max(FINAL_SHARE * left, shortest), longest, left / 2)

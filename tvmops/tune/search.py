@@ -1,36 +1,22 @@
-"""Has MetaSchedule propose settings of the rules' knobs.
+"""Proposes settings of the rules' knobs: mostly those that a model of the trials so far expects
+to be fastest, and some at random, so that the model meets every value."""
 
-The rules write their loops themselves, so MetaSchedule's schedules here only sample each knob and
-note it on a stand-in function. It draws a population from them, ranks that with the cost model,
-mixes in random picks, and never proposes the same one twice.
-"""
-
-import contextlib
-import logging
-import signal
-import sys
-import types
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-from unittest import mock
+import itertools
+import random
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-import tvm
-from tvm import te
-from tvm.ir.utils import derived_object
-from tvm.s_tir import meta_schedule
 
 from tvmops.runtime.tuning import Settings
 from tvmops.schedules.knobs import RULE, Space
 
-POPULATION = 192
 RANDOM_SHARE = 0.25
 _SHRINKAGE = 0.5  # Keeps a knob's estimated effect small until several trials agree on it.
 _FLOOR = 0.5  # Slower candidates, and failed ones, all count as this speed-up.
 
 
 class Search:
-    """Proposes untried settings: `first`, each rule's defaults, then MetaSchedule's."""
+    """Proposes untried settings: `first`, each rule's defaults, and then its own picks."""
 
     def __init__(
         self,
@@ -41,78 +27,29 @@ class Search:
     ) -> None:
         """`speedups` holds what is known so far, with 0 for a failure. The caller adds to it."""
         self._speedups, self._batch = speedups, batch
-        self._waiting: list[Settings] = [*first, *(((RULE, rule),) for rule in space)] or [()]
-        with _interrupts_deferred():
-            self._context = _context(space, batch, speedups) if space else None
+        self._first: list[Settings] = [*first, *(((RULE, rule),) for rule in space)] or [()]
+        self._rest = every_setting(space)
+        random.shuffle(self._rest)
 
     def propose(self) -> list[Settings]:
         """Return the next batch, which is empty once the space is exhausted."""
-        while self._context and len(self._untried()) < self._batch:
-            with _interrupts_deferred():
-                candidates = self._context.generate_measure_candidates()
-            if not candidates:
-                self._context = None
-            self._waiting += [_settings(candidate) for candidate in candidates or ()]
-        untried = self._untried()
-        self._waiting = untried[self._batch :]
-        return untried[: self._batch]
-
-    def _untried(self) -> list[Settings]:
-        return [
-            settings for settings in dict.fromkeys(self._waiting) if settings not in self._speedups
-        ]
+        rest = [settings for settings in self._rest if settings not in self._speedups]
+        expected = predicted(self._speedups, rest)
+        ranked = [rest[i] for i in np.argsort(-expected, kind="stable")]
+        wanted = [*self._first, *rest[: round(RANDOM_SHARE * self._batch)], *ranked]
+        batch = [s for s in dict.fromkeys(wanted) if s not in self._speedups][: self._batch]
+        self._first = [settings for settings in self._first if settings not in batch]
+        self._rest = [settings for settings in rest if settings not in batch]
+        return batch
 
 
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """TVM aborts the process if KeyboardInterrupt is raised in one of its callbacks."""
-    caught = []
-    previous = signal.signal(signal.SIGINT, lambda *_: caught.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
-
-
-def _context(space: Space, batch: int, speedups: Mapping[Settings, float]) -> Any:
-    def design_spaces(start: Any) -> list[Any]:
-        schedules = []
-        for rule, knobs in space.items():
-            schedules.append(schedule := start.copy())
-            root = schedule.get_sblock("root")
-            schedule.annotate(root, RULE, rule)
-            for knob, values in knobs.items():
-                value = schedule.sample_categorical(list(values), [1 / len(values)] * len(values))
-                schedule.annotate(root, f"{rule}.{knob}", value)
-        return schedules
-
-    x = te.placeholder((1,))
-    stand_in = te.create_prim_func([x, te.compute((1,), lambda i: x[i])])
-    quiet = logging.Logger("tvmops.tune", logging.ERROR)
-    # A context imports TVM's tensor intrinsics, which takes half a minute. Nothing here uses them.
-    intrinsics = "tvm.s_tir.tensor_intrin"
-    with mock.patch.dict(
-        sys.modules, {intrinsics: sys.modules.get(intrinsics) or types.ModuleType(intrinsics)}
-    ):
-        context = meta_schedule.TuneContext(
-            stand_in,
-            target=tvm.target.Target("llvm"),
-            space_generator=meta_schedule.space_generator.ScheduleFn(design_spaces, [], [], {}),
-            search_strategy=meta_schedule.search_strategy.EvolutionarySearch(
-                population_size=POPULATION, genetic_num_iters=0, eps_greedy=RANDOM_SHARE
-            ),
-            num_threads=1,
-            logger=quiet,
-        )
-    context.pre_tuning(sys.maxsize >> 33, batch, cost_model=_Model(speedups))
-    return context
-
-
-def _settings(candidate: Any) -> Settings:
-    noted = candidate.sch.mod["main"].body.block.annotations.items()
-    return tuple(sorted((str(k), str(v) if k == RULE else int(v)) for k, v in noted))
+def every_setting(space: Space) -> list[Settings]:
+    """List each rule with each combination of its knobs' values. They are a few thousand."""
+    return [
+        tuple(sorted([(RULE, rule), *zip((f"{rule}.{k}" for k in knobs), values, strict=True)]))
+        for rule, knobs in space.items()
+        for values in itertools.product(*knobs.values())
+    ]
 
 
 def predicted(speedups: Mapping[Settings, float], wanted: Sequence[Settings]) -> np.ndarray:
@@ -126,15 +63,3 @@ def predicted(speedups: Mapping[Settings, float], wanted: Sequence[Settings]) ->
     known, gains = matrix(list(speedups)), np.log(np.maximum(list(speedups.values()), _FLOOR))
     effects = np.linalg.solve(known.T @ known + _SHRINKAGE * np.eye(len(features)), known.T @ gains)
     return np.exp(matrix(wanted) @ effects)
-
-
-@derived_object
-class _Model(meta_schedule.cost_model.PyCostModel):  # type: ignore[misc]
-    """MetaSchedule's own models read features of loops, which the stand-in does not have."""
-
-    def __init__(self, speedups: Mapping[Settings, float]) -> None:
-        self._speedups = speedups
-
-    def predict(self, context: Any, candidates: Sequence[Any]) -> np.ndarray:
-        wanted = [_settings(candidate) for candidate in candidates]
-        return predicted(self._speedups, wanted) * [s not in self._speedups for s in wanted]

@@ -13,13 +13,13 @@ from tvmops.codegen.jobs import Job
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import Declared
 from tvmops.frontend.workload import Workload
-from tvmops.ir.graph import TRUE, Node, argument, const, substitute
+from tvmops.ir.graph import TRUE, argument, const, substitute
 from tvmops.runtime.backend import Shape
 from tvmops.runtime.extents import check_requirements
 from tvmops.runtime.formulas import names_in
 from tvmops.runtime.options import check_options
 from tvmops.runtime.plan import Request, request, scalars_of
-from tvmops.runtime.signature import INNER, size_slot
+from tvmops.runtime.signature import size_slot
 from tvmops.runtime.tuning import Settings
 from tvmops.runtime.variant import plain_variant
 from tvmops.schedules import knobs
@@ -52,9 +52,9 @@ class TuningTask:
         from tvmops.schedules import cpu, cuda
         from tvmops.schedules.choice import choose
 
-        job, sizes = self.job(None), self.request.sizes
-        known: dict[Node, Node] = {argument(INNER): const(sizes.inner)}
-        known |= {argument(size_slot(a)): const(math.prod(s)) for a, s in sizes.axes.items()}
+        job = self.job(None)
+        scalars = scalars_of(self.operator._signature, self.request.sizes, self.request.options)
+        known = {argument(name): const(n) for name, n in scalars.items() if isinstance(n, int)}
         rules: Any = (cuda.RULES,) if job.is_cuda else (cpu.RULES, llvm_codegen.machine_for(job))
         program, space = job.program(), {}
         for rule, values in (knobs.CUDA if job.is_cuda else knobs.CPU).items():

@@ -1,0 +1,118 @@
+"""Packs a block's two operands into panels, and has the microkernel multiply them.
+
+All that is computed from an operand happens in its packing: a conversion, a scale, a window's
+gather, or a test of padding.
+"""
+
+from dataclasses import dataclass
+
+from tvmops.ir.factors import is_masked
+from tvmops.ir.graph import FALSE, Buffer, Node, cast, const, loads, maximum, select
+from tvmops.runtime.dtypes import INDEX
+from tvmops.schedules.contraction import Contraction, Side
+from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter, planned
+from tvmops.schedules.cpu.matrix_unit import SIDE, MatrixUnit
+from tvmops.schedules.cpu.product.blocking import Blocking
+from tvmops.schedules.cpu.product.boxes import (
+    Block,
+    Box,
+    Matrix,
+    fetch_ahead,
+    rounded_up,
+    spacing,
+    words_of,
+)
+from tvmops.schedules.cpu.product.microkernel import ABSENT, Microkernel, Transposition
+from tvmops.schedules.cpu.product.paired import TERMS, PairedMicrokernel, pair_left
+
+_AHEAD = 8  # Rows. A box's are too short for the processor to fetch them ahead by itself.
+
+
+def panel(name: str, dtype: str, rows: Node, columns: Node, used: Node) -> Matrix:
+    """Return a matrix for each thread. A square may reach past its last row."""
+    apart = spacing(columns, dtype)
+    size = rounded_up(rows, TERMS) * apart
+    buffer = Buffer(name, dtype, (select(used, THREADS, 0), size), temporary=True, scratch=True)
+    return Matrix(buffer, THREAD * planned(size), planned(apart))
+
+
+@dataclass(frozen=True)
+class Tiles:
+    contraction: Contraction
+    microkernel: Microkernel
+    left: Matrix
+    right: Matrix
+    strip: Matrix
+    unit: type[MatrixUnit] | None
+
+    def begin(self, emit: CpuEmitter, rows: Box, summed: Box) -> None:
+        assert self.contraction.left
+        self._pack(emit, self.contraction.left, rows, summed, self.left)
+        if self.unit:
+            with emit.when(self.unit.usable(emit)):
+                emit.call(pair_left, *words_of(self.left), rows.size, summed.size)
+
+    def add(self, emit: CpuEmitter, block: Block) -> None:
+        assert self.contraction.right
+        self._pack(emit, self.contraction.right, block.summed, block.columns, self.right)
+        matrices = words_of(self.left, self.right, block.sums)
+        sizes = block.rows.size, block.columns.size, block.summed.size
+        fresh, paired = cast(block.fresh, INDEX), FALSE
+        if self.unit:
+            with emit.when(paired := self.unit.usable(emit)):
+                spare = words_of(self.strip)
+                emit.call(PairedMicrokernel(self.unit), *matrices, *spare, *sizes, fresh)
+        with emit.when(~paired):
+            emit.call(self.microkernel, *matrices, *sizes, fresh, const(self.contraction.masked))
+
+    def _pack(self, emit: CpuEmitter, side: Side, down: Box, across: Box, to: Matrix) -> None:
+        value, lanes = side.value, self.microkernel.lanes
+        if self.contraction.masked:
+            value = select(side.mask, value + 0, ABSENT)
+        if side.along is not down.axes[-1]:
+            with (
+                down.points(emit) as row,
+                across.vectors(emit, lanes, _tested(side, across)) as place,
+            ):
+                fetch_ahead(emit, value, down, _AHEAD)
+                emit.write(to.buffer, to.at(row, place), value, lanes)
+            return
+        with across.points(emit) as column:
+            with down.vectors(emit, lanes, _tested(side, down)) as place:
+                fetch_ahead(emit, value, across, _AHEAD)
+                emit.write(self.strip.buffer, self.strip.at(column % lanes, place), value, lanes)
+            with emit.when((column % lanes).equals(lanes - 1) | column.equals(across.size - 1)):
+                matrices = words_of(self.strip, to.part(0, column - column % lanes))
+                emit.call(Transposition(value.dtype, lanes), *matrices, down.size)
+
+
+def tiles(
+    c: Contraction, b: Blocking, microkernel: Microkernel, unit: type[MatrixUnit] | None
+) -> Tiles:
+    rows, columns, depth = b.rows.capacity, b.columns.capacity, b.summed.capacity
+    dtype, used = microkernel.dtype, b.methods["tiles"]
+    suits = (
+        unit and not c.masked and all(s and _is_in(s.value, unit.dtype) for s in (c.left, c.right))
+    )
+    return Tiles(
+        c,
+        microkernel,
+        panel("@left", dtype, rows, const(microkernel.depth), used),
+        panel("@right", dtype, depth, columns, used),
+        panel("@strip", dtype, const(SIDE), maximum(rows, depth), used),
+        unit if suits else None,
+    )
+
+
+def _is_in(value: Node, dtype: str) -> bool:
+    """Tell whether narrowing would round nothing."""
+    if is_masked(value):
+        return _is_in(value.args[1], dtype)
+    stored = value.data.dtype if value.op == "load" else value.op == "rounded" and value.data
+    return stored == dtype and value.dtype == "float32"
+
+
+def _tested(side: Side, box: Box) -> bool:
+    """Tell whether a vector has masks to work out, which the box's other axes can then share."""
+    indices = (index for read in loads([side.value]) for index in read.args)
+    return any(box.axes[-1] in index.axes and index.op != "axis" for index in indices)

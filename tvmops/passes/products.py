@@ -1,0 +1,84 @@
+"""Gives each product the form that rules tile: one stage, with all its sums around one term."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tvmops.ir.axes import rename
+from tvmops.ir.cutting import Holder
+from tvmops.ir.factors import is_for_zero, is_masked, is_product, sides, unnested
+from tvmops.ir.function import Function, Stage
+from tvmops.ir.graph import TRUE, Buffer, Node, apply, axis, reduce, substitute, walk
+from tvmops.ir.operations import NONZERO
+
+
+def gathered_products(function: Function) -> Function:
+    """A sum over several axes is a chain of stages, whose partial sums would be huge to store."""
+    reads: dict[Buffer, list[Node]] = defaultdict(list)
+    for stage in function.stages:
+        for read in stage.loads:
+            reads[read.data.memory].append(read)
+    stages: dict[Buffer, Stage] = {}
+    for stage in function.stages:
+        for read in stage.loads if stage.value.op == "sum" and stage.axes else ():
+            inner = stages.get(read.data)
+            if inner and len(reads[read.data]) == 1 and (joined := _joined(stage, read, inner)):
+                stage = joined
+                break
+        stages[stage.buffer] = stage
+    hold = Holder()
+    apart = [_distributed(stage, hold) for stage in function.with_stages(stages.values()).stages]
+    return function.with_stages([*apart, *hold.stages])
+
+
+def _joined(outer: Stage, read: Node, inner: Stage) -> Stage | None:
+    """Take the sums of a product into those of its reader, if that adds no work."""
+    loops = [a for a in outer.loops if not is_for_zero(a)]
+    if not is_product(inner.value) or len(inner.axes) < len(loops):
+        return None
+    body, along = outer.value.args
+    body = substitute(body, {apply(NONZERO, read): TRUE})  # Each term has its own test.
+    if read.axes != set(outer.loops) or not _is_proportional(body, read):
+        return None
+    term, summed = unnested(inner.value)
+    was_tiled, loops = sides(term, inner.axes), list(outer.loops)
+    for old in summed:
+        loops.append(axis(old.extent, loops))
+    new = loops[len(outer.loops) :]
+    meanings = dict(zip(inner.loops, (*read.args, *new), strict=True))
+    term = substitute(body, {read: rename(term, meanings)})
+    if was_tiled and not sides(term, outer.axes):
+        return None
+    return replace(outer, value=_summed(term, (along, *new)))
+
+
+def _is_proportional(node: Node, read: Node) -> bool:
+    while node is not read:
+        holding = [place for place, arg in enumerate(node.args) if read in walk([arg])]
+        allowed = {"mul": ([0], [1]), "div": ([0],)}.get(node.op, ([1],) * is_masked(node))
+        if holding not in allowed:
+            return False
+        node = node.args[holding[0]]
+    return True
+
+
+def _distributed(stage: Stage, hold: Holder) -> Stage:
+    """Make a sum of `a * b + c * d` two products."""
+    term, summed = unnested(stage.value)
+
+    def apart(node: Node) -> Node | None:
+        if node.axes >= set(summed) and sides(node, stage.axes):
+            return _summed(node, summed)
+        parts = [apart(arg) for arg in node.args] if node.op in ("add", "sub") else [None]
+        known = [part for part in parts if part is not None]
+        if len(known) < len(parts):
+            return None
+        return apply(node.op, *(hold(part) if part.op == "sum" else part for part in known))
+
+    value = apart(term) if is_product(stage.value) else None
+    return stage if value is None else replace(stage, value=value)
+
+
+def _summed(term: Node, axes: tuple[Node, ...]) -> Node:
+    for along in reversed(axes):
+        term = reduce("sum", term, along)
+    return term
