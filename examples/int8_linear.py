@@ -2,7 +2,7 @@
 
 tvmops check examples/int8_linear.py:int8_linear
 tvmops bench examples/int8_linear.py:int8_linear --shape rows=8,inputs=4096,outputs=4096 \\
-    --with weight=int8
+    --with weight:int8
 """
 
 import tvmops
