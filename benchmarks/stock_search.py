@@ -21,7 +21,7 @@ from tvmops.bench.agreement import TOLERANCE, difference
 from tvmops.bench.measure import PAUSE_SECONDS, ROUNDS, TURN_SECONDS
 from tvmops.bench.serve import median_seconds
 from tvmops.bench.shapes import read_shape
-from tvmops.bench.task import Task, TuningTask
+from tvmops.bench.task import Task, TimedCall
 from tvmops.frontend.workload import Workload
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
@@ -43,13 +43,13 @@ class Untuned(Operator[...]):
         return cache.kernel(LOSS, variant)
 
 
-def our_calls(task: Task) -> dict[str, TuningTask]:
+def our_calls(task: Task) -> dict[str, TimedCall]:
     operators = {"default": Untuned(LOSS._signature)}
     it = call_of(LOSS, task.workload, task.wrt, runnable_levels()[0]).subject
     if lookup.best(it.operator, LOSS._identity, it.target, it.variant, it.extent, logs.folders()):
         operators["tuned"] = LOSS
     inputs = task.inputs()
-    return {n: TuningTask(task.public_call(o, inputs, task.upstream)) for n, o in operators.items()}
+    return {n: TimedCall(task.public_call(o, inputs, task.upstream)) for n, o in operators.items()}
 
 
 def wait_until_idle() -> None:
@@ -61,7 +61,7 @@ def wait_until_idle() -> None:
             return
 
 
-def time_in_turn(calls: dict[str, TuningTask]) -> dict[str, float]:
+def time_in_turn(calls: dict[str, TimedCall]) -> dict[str, float]:
     turns: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
         for name, call in calls.items():
@@ -70,7 +70,7 @@ def time_in_turn(calls: dict[str, TuningTask]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
-def compare(task: Task, stock: TuningTask, trials: str, note: str) -> list[str]:
+def compare(task: Task, stock: TimedCall, trials: str, note: str) -> list[str]:
     calls = our_calls(task) | {"stock": stock}
     if (error := difference(stock.run(), calls["default"].run())) > TOLERANCE["float32"]:
         note = f"stock is WRONG by {error:.2g}; {note}".removesuffix("; ")

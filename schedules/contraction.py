@@ -121,7 +121,12 @@ def contiguous(root: Node) -> Node | None:
     reads = [read for read in loads([root]) if read.args and read.args[-1].axes]
     if not reads:
         return None
-    read = max(reads, key=lambda read: len(read.axes))
+
+    def gathers(read: Node) -> int:
+        """Count the loads whose elements are far apart along this one's rows."""
+        return sum(any(i.axes & read.args[-1].axes for i in other.args[:-1]) for other in reads)
+
+    read = max(reads, key=lambda read: (len(read.axes), -gathers(read)))
     index, sizes = read.args[-1], {n for n in walk(read.data.shape[-1:]) if n.op == "argument"}
 
     def likelihood(along: Node) -> tuple[bool, bool, float, int]:
@@ -136,16 +141,12 @@ def contiguous(root: Node) -> Node | None:
 
 def _with_positive_divisors(c: Contraction) -> Contraction:
     """A gradient has tests for other divisors, and one more sum for a divisor of 0."""
-    divisions = (
-        n for n in walk([c.term], c.columns) if n.op in ("floordiv", "floormod") and n.axes
-    )
-    tests = (a.extent.args[0] for a in c.summed if is_for_zero(a))
-    divisors = [n.args[1] for n in divisions] + [test.args[0] for test in tests]
+    divisors = [n.args[1] for n in walk([c.term]) if n.op in ("floordiv", "floormod") and n.axes]
+    divisors += [a.extent.args[0].args[0] for a in c.summed if is_for_zero(a)]
+    options = (by for by in divisors if not by.axes and by.op != "const" and not loads([by]))
     known: dict[Node, Node] = {}
     condition = TRUE
-    for by in dict.fromkeys(
-        by for by in divisors if not by.axes and by.op != "const" and not loads([by])
-    ):
+    for by in dict.fromkeys(options):
         known |= {by.equals(0): FALSE, by >= 0: TRUE, by > 0: TRUE}
         condition &= by > 0
     single = {a: const(0) for a in c.summed if substitute(a.extent, known) is const(1)}
@@ -160,7 +161,9 @@ def _quotients(c: Contraction) -> Iterator[Contraction]:
     tests = factors(c.term)
     for read in (factor for factor in tests if factor.op == "load"):
         for index, size in zip(read.args, read.data.shape, strict=True):
-            if index.op != "floordiv" or (test := exactness(index, tests)) is None:
+            if index.op != "floordiv" or index.args[1].axes or loads([index]):
+                continue
+            if (test := exactness(index, tests)) is None:
                 continue
             for own in (a for a in c.summed if a not in c.limits):
                 step, rest = linear(index.args[0], own) or (None, None)
@@ -170,7 +173,8 @@ def _quotients(c: Contraction) -> Iterator[Contraction]:
                     term = rename(c.term, {test: TRUE, index: new, own: point})
                     term = select(in_range(point, own.extent), term, 0)
                     summed = tuple(new if a is own else a for a in c.summed)
-                    yield replace(c, term=term, summed=summed)
+                    positive = c.condition & (index.args[1] > 0)
+                    yield replace(c, term=term, summed=summed, condition=positive)
 
 
 def _phases(c: Contraction) -> Iterator[Contraction]:
@@ -179,12 +183,9 @@ def _phases(c: Contraction) -> Iterator[Contraction]:
             continue
         index, stride = found
         own, tap = ([a for a in axes if a in index.axes] for axes in (c.columns, c.summed))
-        if (
-            stride.axes
-            or len(own) != 1
-            or len(tap) != 1
-            or not c.limits.keys().isdisjoint(index.axes)
-        ):
+        if stride.axes or loads([test]) or index.axes != {*own[:1], *tap[:1]} - c.limits.keys():
+            continue
+        if not own or not tap:
             continue
         if not linear(index, tap[0]) or (linear(index, own[0]) or [0])[0] is not const(1):
             continue
@@ -200,7 +201,7 @@ def _phases(c: Contraction) -> Iterator[Contraction]:
 def _groups(c: Contraction) -> Iterator[Contraction]:
     before = sides(c.term, c.columns)
     for node in walk([c.term]):
-        if node.op != "floordiv" or node.args[1].axes or node.args[0] in c.limits:
+        if node.op != "floordiv" or node.args[1].axes or loads([node]) or node.args[0] in c.limits:
             continue
         if node.args[0] in (before.batch if before else c.columns):
             split, _, inner = _split(c, node.args[0], node.args[1], keep_outer=False)

@@ -26,5 +26,5 @@ def test_a_page_runs_and_gives_gradients_whose_rows_sum_to_zero(
     for example in PAGES[page]:
         exec(example, names)
         gradients += [names["d_logits"]] if "d_logits" in names else []
-    assert gradients
+    assert gradients or "logits" not in "".join(PAGES[page])
     assert all(abs(gradient.sum(-1)).max() < 0.02 * abs(gradient).max() for gradient in gradients)

@@ -15,7 +15,6 @@ from tvmops.ir.graph import (
     Node,
     apply,
     argument,
-    bits_as,
     cast,
     const,
     in_range,
@@ -26,14 +25,15 @@ from tvmops.ir.graph import (
     substitute,
 )
 from tvmops.ir.nest import Store
-from tvmops.runtime.dtypes import INDEX, item_size
+from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.cpu import libm, masked
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.ramps import Ramps
+from tvmops.schedules.cpu.span import Span
+from tvmops.schedules.cpu.storage import narrowed, storage, widened
 from tvmops.schedules.cpu.subnormals import LOWERED_PRODUCT, lowered_product
 from tvmops.schedules.emitter import Emitter, Value, Variable, iota
 from tvmops.schedules.memory import address_of, in_bounds, offset, spaced_offset, step_of
-from tvmops.schedules.rounding import toward_16_bits
 from tvmops.schedules.tir import flat_buffer, pointer_type, vector_type
 
 CACHE_LINE = 64
@@ -63,34 +63,6 @@ def planned(node: Node) -> Node:
 
 
 @dataclass(frozen=True)
-class Span:
-    """The points of an axis that the lanes of a vector hold.
-
-    The last vector along an axis steps back so as to end with it. Its first `stale` lanes have
-    been done already, and must be neither counted nor written again. Or else it stays, and has
-    points in only its first `count` lanes.
-    """
-
-    axis: Node
-    start: Node
-    lanes: int
-    stale: Node | None = None
-    count: Node | None = None
-
-    @property
-    def lane(self) -> Node:
-        """An index that runs from 0 across the lanes."""
-        return iota(self.lanes)
-
-    def fresh(self) -> Node:
-        if self.count is not None:
-            return iota(self.lanes, "int32") < cast(self.count, "int32")
-        if self.stale is None:
-            return TRUE
-        return iota(self.lanes, "int32") >= cast(self.stale, "int32")
-
-
-@dataclass(frozen=True)
 class _Location:
     """An element's offset, or a first offset, a stride and each lane's number.
 
@@ -102,29 +74,6 @@ class _Location:
     holds: Node = TRUE
     outside: Node = FALSE
     regular: Node = TRUE
-
-
-def _storage(buffer: Buffer) -> str:
-    return {"bfloat16": "uint16", "bool": "uint8"}.get(buffer.dtype, buffer.dtype)
-
-
-def _widened(stored: Node, buffer: Buffer, dtype: str) -> Node:
-    if buffer.dtype == "bfloat16":
-        stored = bits_as(cast(stored, "uint32") << 16, "float32")
-    return cast(stored, dtype)
-
-
-def _narrowed(value: Node, buffer: Buffer) -> Node:
-    if buffer.dtype == "bfloat16":  # Round to the nearest, and a tie to the even one.
-        single = toward_16_bits(value)
-        bits = bits_as(single, "uint32")
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return cast(select(apply("isnan", single), 0x7FC0, rounded), "uint16")
-    if buffer.dtype == "float16":  # No x86 level that we build for converts from float64.
-        value = toward_16_bits(value)
-    if value.op == "cast" and value.dtype == INDEX and item_size(buffer.dtype) == 1:
-        value = cast(value.args[0], "int32")  # It has saturated, and AVX2 has no wider conversion.
-    return cast(value, _storage(buffer))
 
 
 class CpuEmitter(Emitter):
@@ -185,9 +134,9 @@ class CpuEmitter(Emitter):
             return 1 / apply("sqrt", *node.args)
         if node.op == "rounded":
             narrow = Buffer("rounded", node.data, ())
-            return _widened(_narrowed(node.args[0], narrow), narrow, node.dtype)
+            return widened(narrowed(node.args[0], narrow), narrow, node.dtype)
         if node.op == "load":
-            return _widened(self._read(node.data, node.args), node.data, node.dtype)
+            return widened(self._read(node.data, node.args), node.data, node.dtype)
         span = self.span
         if node.op == "eq" and span and span.axis in node.args:
             other = node.args[node.args[0] is span.axis]
@@ -261,7 +210,7 @@ class CpuEmitter(Emitter):
         self._put(buffer, self._locate(buffer, indices, trusted=True).place, value, span)
 
     def _put(self, buffer: Buffer, at: tuple[Node, ...], value: Node, span: Span | None) -> None:
-        view, value = self._view(buffer), _narrowed(value, buffer)
+        view, value = self._view(buffer), narrowed(value, buffer)
         if span and span.count is not None:
             masked.write(self, view, at[0], at[1], value, span.fresh(), span.count, span.lanes)
             return
@@ -293,7 +242,7 @@ class CpuEmitter(Emitter):
             )
 
     def _read(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
-        stored, span = _storage(buffer), self.span
+        stored, span = storage(buffer), self.span
         if self.decided(in_bounds(buffer, indices)) is FALSE:  # Its branch is not taken.
             return const(0, stored)
         found = self._locate(buffer, indices)
@@ -315,7 +264,7 @@ class CpuEmitter(Emitter):
         self, buffer: Buffer, indices: tuple[Node, ...], found: _Location, span: Span
     ) -> Node:
         """A short row or a padded one has an edge in most vectors, so those take a mask."""
-        stored, lanes = _storage(buffer), span.lanes
+        stored, lanes = storage(buffer), span.lanes
         result, (start, *ramp) = Variable(self, const(0, stored), lanes), found.place
         mask, left = span.fresh(), TRUE
         for index, size in zip(indices, buffer.shape, strict=True):
@@ -345,7 +294,7 @@ class CpuEmitter(Emitter):
 
     def _lane_by_lane(self, buffer: Buffer, indices: tuple[Node, ...], span: Span) -> Node:
         """Gather in a loop, which compiles far sooner than a load for each lane."""
-        stored = _storage(buffer)
+        stored = storage(buffer)
         values = flat_buffer("lanes", stored, span.lanes, CACHE_LINE)
         self.add(tirx.AllocBuffer(values))
         with self.loop(span.lanes, "lane") as lane:
@@ -406,7 +355,7 @@ class CpuEmitter(Emitter):
 
     def _view(self, buffer: Buffer) -> Any:
         if buffer not in self._views:
-            name, dtype = buffer.name.lstrip("@"), _storage(buffer)
+            name, dtype = buffer.name.lstrip("@"), storage(buffer)
             pointer = tirx.Var(f"{name}_data", pointer_type(dtype))
             address = tirx.reinterpret(pointer.ty, self.expr(address_of(buffer)))
             view = self._views[buffer] = flat_buffer(name, dtype)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from tvmops.ir.graph import Buffer, Node, cast, ceil_div, const, load, minimum
-from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter, Span
+from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter
 from tvmops.schedules.cpu.math import FUNCTIONS
+from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.cpu.sweep import Sweep, sweep
 from tvmops.schedules.rows import Pass, Rows, passes, switches
 

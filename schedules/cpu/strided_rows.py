@@ -6,10 +6,11 @@ from dataclasses import replace
 from tvmops.ir.graph import TRUE, Node, const, maximum
 from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.cpu.emitter import CpuEmitter, Span
+from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.row_body import RowBody
 from tvmops.schedules.cpu.schedule import Machine, Step
+from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.cpu.sweep import Sweep, vectors_of_task
 from tvmops.schedules.rows import as_rows
 

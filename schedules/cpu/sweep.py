@@ -10,9 +10,10 @@ from tvmops.ir.axes import either
 from tvmops.ir.graph import Node, apply, bits_as, ceil_div, const, identity, minimum, select, walk
 from tvmops.ir.nest import Store
 from tvmops.ir.operations import MONOIDS
-from tvmops.schedules.cpu.emitter import CpuEmitter, Span
+from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.math_series import FORMATS
 from tvmops.schedules.cpu.ramps import Ramps
+from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.cpu.versions import versions
 from tvmops.schedules.emitter import Variable
 

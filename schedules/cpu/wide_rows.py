@@ -7,11 +7,12 @@ from tvmops.ir.graph import Node, const
 from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.columns import Blocks
-from tvmops.schedules.cpu.emitter import SECOND_LEVEL, CpuEmitter, Span
+from tvmops.schedules.cpu.emitter import SECOND_LEVEL, CpuEmitter
 from tvmops.schedules.cpu.huge_rows import LONGEST_WHOLE_ROW
 from tvmops.schedules.cpu.math import FUNCTIONS
 from tvmops.schedules.cpu.row_body import RowBody
 from tvmops.schedules.cpu.schedule import Machine, Step
+from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.cpu.sweep import Sweep
 from tvmops.schedules.memory import row_distance
 from tvmops.schedules.rows import as_rows

@@ -204,3 +204,34 @@ def test_a_bundles_operator_has_no_stages(library_folder):
 
     with pytest.raises(tvmops.UnsupportedError, match="a bundle holds no declaration"):
         mine(normal(3))
+
+
+def test_an_inner_call_checks_the_options_that_it_is_handed():
+    @tvmops.operator(x="r c", labels="int r")
+    def loss(x, labels, *, low=-1.0, smoothing=0.1):
+        clipped = tvmops.clip(x, low=low, high=1.0)
+        return tvmops.softmax_with_cross_entropy(clipped, labels, label_smoothing=2 * smoothing)
+
+    @tvmops.operator(x="r c")
+    def reversed_bounds(x):
+        return tvmops.clip(x, low=1.0, high=0.0)
+
+    x = normal(2, 3)
+    expected = tvmops.softmax_with_cross_entropy(x.clip(-1, 1), [0, 2], label_smoothing=0.2)
+    assert_close(loss(x, [0, 2]), expected)
+    for call, message in (
+        (lambda: loss(x, [0, 2], low=2.0), "low of clip must be at most high"),
+        (lambda: loss(x, [0, 2], smoothing=0.6), "label_smoothing of .* from 0 to 1"),
+        (lambda: reversed_bounds(x), "low of clip must be at most high"),
+    ):
+        with pytest.raises(tvmops.InvalidArgumentError, match=message):
+            call()
+
+
+def test_a_probability_out_of_range_is_nan_in_an_inner_call():
+    @tvmops.operator(p="r c", labels="int r")
+    def losses(p, labels):
+        return tvmops.cross_entropy_from_probs(p, labels, reduction="none")
+
+    found = losses(np.array([[-1, 0.5], [-1, 0.5], [0.5, 3]]), [0, 1, 1])
+    np.testing.assert_allclose(found, [np.nan, np.log(2), np.nan])

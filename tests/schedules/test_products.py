@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -17,7 +18,10 @@ import tvmops
 from tvmops import te
 from tvmops.frontend.sources import find
 from tvmops.passes import oversized
+from tvmops.passes.fuse import nests
 from tvmops.runtime.processor import runnable_levels
+from tvmops.runtime.variant import plain_variant
+from tvmops.schedules.contraction import contraction
 from tvmops.schedules.cpu.schedule import Machine
 
 EDGES = (0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 63, 64, 65)
@@ -143,6 +147,39 @@ def test_grouped_heads():
 
     for heads, shared, rows in (6, 2, 7), (3, 3, 1), (4, 1, 20):
         assert_like_torch(scores, reference, normal(heads, rows, 19), normal(shared, 33, 19))
+
+
+def test_a_factor_that_does_not_vary_leaves_the_sum():
+    @tvmops.operator(x="n k", w="o k", scale="o groups")
+    def scaled(x, w, scale):
+        def element(n, o):
+            return over(te.sum, x.shape[1], lambda k: x[n, k] * w[o, k] * scale[o, k // 4])
+
+        return te.compute((x.shape[0], w.shape[0]), element)
+
+    def reference(x, w, scale):
+        return x @ (w * scale.repeat_interleave(4, 1)).T
+
+    variant = replace(plain_variant(scaled._signature, "float64", {}, {}), gradients=("scale",))
+    products = [n for n in nests(scaled._program(variant).function) if n.kind == "product"]
+    assert len(products) == 2 and all(contraction(nest).left for nest in products)
+    assert_like_torch(scaled, reference, normal(7, 20), normal(9, 20), normal(9, 5))
+    infinite = np.full((9, 20), np.inf)
+    _, gradients = scaled.value_and_grad(normal(0, 20), infinite, normal(9, 5), wrt=(0, 1, 2))
+    assert not any(gradient.any() for gradient in gradients)
+
+
+def test_a_term_with_no_two_sides():
+    @tvmops.operator(a="m d", b="n d")
+    def distances(a, b):
+        def element(i, j):
+            return over(te.sum, a.shape[1], lambda k: te.abs(a[i, k] - b[j, k]))
+
+        return te.compute((a.shape[0], b.shape[0]), element)
+
+    for m, n, d in (5, 37, 3), (3, 300, 21), (70, 2, 300):
+        arrays = guarded(normal(m, d), True), guarded(normal(n, d, seed=1), True)
+        assert_like_torch(distances, functools.partial(torch.cdist, p=1), *arrays)
 
 
 SHAPES = [(1, 700, 150), (2, 33, 4200), (150, 700, 1), (50, 400, 70), (7, 3100, 9), (13, 17, 300)]

@@ -1,6 +1,7 @@
 """Calls an operator on the TE tensors of another's body. Its stages become that body's."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ from tvmops.frontend.tensors import (
 )
 from tvmops.frontend.trace import arguments, elementwise
 from tvmops.runtime.dtypes import BOOL, INDEX
-from tvmops.runtime.options import check_names, checked
+from tvmops.runtime.faults import LARGEST_PROBABILITY
+from tvmops.runtime.options import check_names, checked, describe_range
 from tvmops.runtime.signature import REDUCTIONS, Input, Option, Signature
 
 Dims = tuple[Any, ...]  # Sizes, as TE expressions.
@@ -39,6 +41,7 @@ def called(
         o.name: _option(signature.name, o, keywords.get(o.name, o.default), recording.real)
         for o in signature.options
     }
+    _require_ranges(signature, options, recording)
     specs = {spec.name: spec for spec in signature.inputs}
     inputs = {
         name: _input(signature.name, specs[name], value, recording.real)
@@ -123,6 +126,18 @@ def _option(name: str, option: Option, value: Any, real: str) -> Any:
     return expression.astype(real) if option.kind == "float" else expression.astype(INDEX)
 
 
+def _require_ranges(signature: Signature, options: Mapping[str, Any], recording: Recording) -> None:
+    """Here an option may be an expression, so it is the caller's call that checks its range."""
+    for option in (o for o in signature.options if is_expression(options[o.name])):
+        value, subject = options[option.name], f"{option.name} of {signature.name} must be"
+        if option.low is not None and option.high is not None:
+            within = te.all(value >= option.low, value <= option.high)
+            recording.ranges.append((within, f"{subject} {describe_range(option)}"))
+        if option.at_most:
+            most = options[option.at_most]
+            recording.ranges.append((value <= most, f"{subject} at most {option.at_most}"))
+
+
 def _input(name: str, spec: Input, value: Any, real: str) -> Any:
     if isinstance(value, int | float) and not isinstance(value, bool):
         value = tirx.const(value, real if spec.kind == "float" else INDEX)
@@ -138,7 +153,17 @@ def _input(name: str, spec: Input, value: Any, real: str) -> Any:
         raise InvalidArgumentError(
             f"{spec.name} of {name} is {dtype}, but must be {spec.kind}. Convert it with .astype."
         )
-    return tensor
+    return _probabilities(tensor) if spec.probabilities else tensor
+
+
+def _probabilities(tensor: Any) -> Any:
+    """A stage's values have no way to raise an error, so one that is out of range becomes NaN."""
+
+    def element(*point: Any) -> Any:
+        p = tensor(*point)
+        return te.if_then_else(te.any(p < 0, p > LARGEST_PROBABILITY), math.nan, p)
+
+    return te.compute(tensor.shape, element, tensor.op.name)
 
 
 def _class_axis(signature: Signature, axis: int, rank: int) -> int:

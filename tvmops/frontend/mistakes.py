@@ -48,6 +48,10 @@ _ADVICE = {
         "a size or an int option is not known until the kernel runs, so Python cannot count to it. "
         "Use te.reduce_axis, or index with the stage's own axis"
     ),
+    "`te.ComputeOp(": (
+        "the function of a te.compute must return one expression, not a tensor. te.stored_as and "
+        'te.unrounded take a whole stage, as in te.stored_as(te.compute(...), "int8")'
+    ),
     "`prim.convert(": "te's functions take single elements. Call it inside te.compute",
     "`te.TensorLoad(": (
         "an index must be one integer expression, not a slice or a list. To reduce along an axis, "

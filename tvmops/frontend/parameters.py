@@ -102,8 +102,8 @@ def _parsed(operator: str, name: str, text: str) -> dict[str, Any]:
 def _check_inputs(operator: str, inputs: list[Input]) -> None:
     if not any(spec.kind == "float" and not spec.optional for spec in inputs) or inputs[0].optional:
         raise InvalidArgumentError(
-            f"{operator}: the first input, and one that holds floats, may not be optional or "
-            f"missing. Give each array a shape string, {_EXAMPLE}."
+            f"{operator}: it needs an input of floats, which sets the type of its arithmetic. That "
+            f"one and the first may not be optional. Give each array a shape string, {_EXAMPLE}."
         )
     axes = {axis for spec in inputs for axis in spec.axes}
     for axis in sorted(axis for axis in axes if f"*{axis}" in axes):

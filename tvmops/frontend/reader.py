@@ -20,7 +20,7 @@ from tvmops.ir.program import formula
 from tvmops.runtime.call_spec import Requirement, StageSize
 from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX
 from tvmops.runtime.extents import negative_size
-from tvmops.runtime.formulas import OPERATIONS
+from tvmops.runtime.formulas import OPERATIONS, evaluate
 
 _REDUCERS = {"Add": "sum", "Max": "amax", "Min": "amin"}
 Bindings = Mapping[Any, Node]
@@ -76,7 +76,7 @@ class Reader:
 
     def requirements(self) -> tuple[Requirement, ...]:
         """Return those that depend on the call. One that no call can meet is raised."""
-        found = []
+        tests = []
         for condition, message in self._recording.requirements:
             if not is_expression(condition) and not hasattr(condition, "asobject"):
                 raise UnsupportedError(
@@ -88,9 +88,18 @@ class Reader:
                     "te.require needs a test of sizes and options, not of an array's elements. It "
                     "may use comparisons, te.all, te.any, +, -, *, //, %, te.min and te.max."
                 )
-            if test is graph.FALSE:
+            tests.append((test, message))
+        for condition, message in self._recording.ranges:
+            test = self.expression(tvm.runtime.convert(condition), {})
+            constants = (node.data for node in graph.walk([test]) if node.op == "const")
+            if _is_formula(test) and all(map(math.isfinite, constants)):
+                tests.append((test, message))
+        found = []
+        for test, message in tests:
+            known = not any(node.op == "argument" for node in graph.walk([test]))
+            if known and not evaluate(formula(test), {}):
                 raise InvalidArgumentError(f"{message.rstrip('.')}.")
-            found += [] if test is graph.TRUE else [Requirement(formula(test), message)]
+            found += [] if known else [Requirement(formula(test), message)]
         return tuple(found)
 
     def dtype(self, expr: Any) -> str:
@@ -198,7 +207,8 @@ class Reader:
                 raise UnsupportedError(
                     "an axis from te.reduce_axis belongs inside the reduction over it, as in "
                     "te.sum(x[r, k], axis=k), where `axis` is that object and not a number. Its "
-                    "size may not depend on an index: to reduce over a part, pass `where=`."
+                    "size may not depend on an index: to reduce over a part, pass `where=`. A "
+                    "stage's own index belongs inside that stage, and te.require cannot test it."
                 )
             return self._variables[expr]
         if kind in ("FloatImm", "IntImm"):

@@ -34,6 +34,7 @@ class Recording:
     differentiates: bool = False
     stages: int = 0
     requirements: list[tuple[Any, str]] = field(default_factory=list)
+    ranges: list[tuple[Any, str]] = field(default_factory=list)  # Those of inner calls' options.
     hand_written: list[HandWritten] = field(default_factory=list)
     sizes: list[tuple[Any, Any]] = field(default_factory=list)
     integers: list[weakref.ref[Any]] = field(default_factory=list)  # The int32 ones that it used.

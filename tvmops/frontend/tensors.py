@@ -28,7 +28,9 @@ def as_tensor(value: Any, subject: str, verb: str = "must return one") -> Any:
 
 def as_results(returned: Any) -> tuple[Any, ...]:
     """Return what a body gave as its tensors."""
-    if isinstance(returned, tuple) and returned:
+    if isinstance(returned, tuple):
+        if not returned:
+            raise UnsupportedError("the body returned an empty tuple, but needs a result.")
         return tuple(
             as_tensor(each, "the body's tuple holds", "each result must be a") for each in returned
         )

@@ -5,10 +5,32 @@ from dataclasses import replace
 
 from tvmops.ir.axes import rename
 from tvmops.ir.cutting import Holder
-from tvmops.ir.factors import is_for_zero, is_masked, is_product, sides, unnested
+from tvmops.ir.factors import (
+    conjuncts,
+    factors,
+    is_for_zero,
+    is_masked,
+    is_product,
+    sides,
+    spans,
+    unnested,
+)
 from tvmops.ir.function import Function, Stage
-from tvmops.ir.graph import TRUE, Buffer, Node, apply, axis, reduce, substitute, walk
+from tvmops.ir.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    apply,
+    axis,
+    const,
+    loads,
+    reduce,
+    select,
+    substitute,
+    walk,
+)
 from tvmops.ir.operations import NONZERO
+from tvmops.runtime.dtypes import BOOL
 
 
 def gathered_products(function: Function) -> Function:
@@ -26,7 +48,8 @@ def gathered_products(function: Function) -> Function:
                 break
         stages[stage.buffer] = stage
     hold = Holder()
-    apart = [_distributed(stage, hold) for stage in function.with_stages(stages.values()).stages]
+    whole = function.with_stages(stages.values()).stages
+    apart = [_factored(stage, hold) or _distributed(stage, hold) for stage in whole]
     return function.with_stages([*apart, *hold.stages])
 
 
@@ -40,13 +63,16 @@ def _joined(outer: Stage, read: Node, inner: Stage) -> Stage | None:
     if read.axes != set(outer.loops) or not _is_proportional(body, read):
         return None
     term, summed = unnested(inner.value)
-    was_tiled, loops = sides(term, inner.axes), list(outer.loops)
+    varying, constant, _ = _apart(term, frozenset(summed))
+    # If a factor that leaves the sum is as large as the result, it does no harm to store that.
+    small = any(spans(factor, frozenset(inner.axes)) for factor in loads([constant]))
+    was_tiled, loops = sides(varying if small else term, inner.axes), list(outer.loops)
     for old in summed:
         loops.append(axis(old.extent, loops))
     new = loops[len(outer.loops) :]
     meanings = dict(zip(inner.loops, (*read.args, *new), strict=True))
     term = substitute(body, {read: rename(term, meanings)})
-    if was_tiled and not sides(term, outer.axes):
+    if was_tiled and not sides(_apart(term, frozenset((along, *new)))[0], outer.axes):
         return None
     return replace(outer, value=_summed(term, (along, *new)))
 
@@ -59,6 +85,47 @@ def _is_proportional(node: Node, read: Node) -> bool:
             return False
         node = node.args[holding[0]]
     return True
+
+
+def _factored(stage: Stage, hold: Holder) -> Stage | None:
+    """Take out of a sum what does not vary along it, if that leaves two sides."""
+    term, summed = unnested(stage.value)
+    if not is_product(stage.value) or sides(term, stage.axes):
+        return None
+    varying, constant, counts = _apart(term, frozenset(summed))
+    if not sides(varying, stage.axes):
+        return None
+    total = hold(_summed(varying, summed))
+    # A sum of no terms is 0, even beside an infinite factor.
+    if any(factor.dtype == BOOL for factor in factors(varying)):
+        counts &= apply(NONZERO, total)
+    for along in summed:
+        counts &= along.extent > 0
+    return replace(stage, value=select(counts, total * constant, 0))
+
+
+def _apart(node: Node, summed: frozenset[Node]) -> tuple[Node, Node, Node]:
+    """Return the factors that vary along a sum, the others, and the tests that do not vary."""
+    one = const(1, node.dtype)
+    if node.axes.isdisjoint(summed):
+        return one, node, TRUE
+    if is_masked(node):
+        varying, constant, counts = _apart(node.args[1], summed)
+        inside = TRUE
+        for test in conjuncts(node.args[0]):
+            if test.axes.isdisjoint(summed):
+                counts &= test
+            else:
+                inside &= test
+        return select(inside, varying, 0), constant, counts
+    if node.op not in ("mul", "div"):
+        return node, one, TRUE
+    a, b = node.args
+    if node.op == "div" and not b.axes.isdisjoint(summed):
+        varying, constant, counts = _apart(a, summed)
+        return varying / b, constant, counts
+    (u, v, s), (x, y, t) = _apart(a, summed), _apart(b, summed)
+    return apply(node.op, u, x), apply(node.op, v, y), s & t
 
 
 def _distributed(stage: Stage, hold: Holder) -> Stage:

@@ -109,7 +109,7 @@ def checked(operator: str, option: Option, value: Any) -> Any:
     elif option.kind == "float":
         if is_number and _in_range(option, value):
             return float(value)
-        expected = _describe_range(option)
+        expected = describe_range(option)
     else:
         if is_number and isinstance(value, Integral) and int(value) in _INT64:
             return int(value)
@@ -151,7 +151,7 @@ def _in_range(option: Option, value: Any) -> bool:
     return low <= number <= high
 
 
-def _describe_range(option: Option) -> str:
+def describe_range(option: Option) -> str:
     if option.low is None or option.high is None:
         return "a number"
     return f"a number from {option.low:g} to {option.high:g}"

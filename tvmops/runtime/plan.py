@@ -232,7 +232,7 @@ def check_differentiable(signature: Signature, spec: Input, types: Mapping[str, 
         held = "bools" if types[spec.name] == BOOL else "integers"
         raise InvalidArgumentError(
             f"{signature.name}: wrt names {spec.name}, which holds {held}, but only a "
-            "floating-point input has a gradient."
+            "floating-point input has a gradient. Unless it is given, wrt is the first input."
         )
 
 

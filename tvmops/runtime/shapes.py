@@ -60,7 +60,7 @@ def _type_of(operator: str, spec: Input, dtype: np.dtype) -> str:
         "any": f"bool, integers, {floats}",
     }
     found = "text" if dtype.kind in "US" else name
-    advice = " Convert a mask to one of those." if found == BOOL else ""
+    advice = " Convert a mask with .astype." if found == BOOL else ""
     raise InvalidArgumentError(
         f"{operator}: {spec.name} is {found}, but must be {expected[kind]}.{advice}"
     )

@@ -15,7 +15,7 @@ from tvmops.frontend.declaration import Declared
 from tvmops.frontend.workload import Workload
 from tvmops.ir.graph import TRUE, argument, const, substitute
 from tvmops.runtime.backend import Shape
-from tvmops.runtime.extents import check_requirements
+from tvmops.runtime.extents import check_extents, check_requirements
 from tvmops.runtime.formulas import names_in
 from tvmops.runtime.options import check_options
 from tvmops.runtime.plan import Request, request, scalars_of
@@ -86,7 +86,8 @@ def call_of(
         shapes |= {name: (shape[0], *s[1:]) for name, s in shapes.items() if name in by_row}
     layouts = tuple((shapes[n], sample[n].dtype) if n in sample else None for n in operator._names)
     asked = request(signature, layouts, tuple(map(operator._names.index, wrt)), options)
-    check_requirements(signature.name, spec, scalars_of(signature, asked.sizes, options))
+    for check in check_requirements, check_extents:
+        check(signature.name, spec, scalars_of(signature, asked.sizes, options))
     changed = {o.name: options[o.name] for o in signature.options if options[o.name] != o.default}
     subject = Subject(
         operator.__name__,

@@ -7,19 +7,21 @@ changes which results a task has.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tvmops.ir.graph import FALSE, TRUE, Node, Operand, ceil_div, const, maximum, minimum, select
+from tvmops.ir.graph import FALSE, Node, Operand, ceil_div, const, maximum, minimum, select
 from tvmops.schedules.contraction import Contraction, contiguous
 from tvmops.schedules.cpu.emitter import THREADS
 from tvmops.schedules.cpu.product.boxes import Tiling, rounded_up, tiling, times
 from tvmops.schedules.cpu.product.microkernel import Microkernel
 
 FEW = 2  # With so few rows or columns, packing the other operand costs more than the product.
+SHORTEST_DOT = 8  # With fewer terms, adding up a vector's lanes costs more than gathering them.
 PLAIN_TERMS = 256  # Terms that a lane adds one after another, where the microkernel does not.
 PLAIN_BLOCKS = 32  # Blocks that are added in the compute type, before their sum moves to float64.
 DIRECT_RESULTS = 4096  # Those of a block without tiles, which stay in the first-level cache.
 PART_BLOCKS = 4  # The fewest blocks in one part of a sum that tasks share.
 PART_RESULTS = 2**19  # The most results that all such parts may have together.
 TASK_TERMS = 2**18  # Terms that repay one more task.
+_DOTS_SIDE = 64  # The most rows, and columns, in a task of dot products.
 _POWERS = (2, 4, 8, 16, 32)
 
 
@@ -57,28 +59,18 @@ def blocking(c: Contraction, microkernel: Microkernel, knobs: Mapping[str, int])
     used_lanes = minimum(maximum(c.summed[-1].extent, 1), lanes)
     depth = by_method(microkernel.depth, PLAIN_TERMS * used_lanes, PLAIN_TERMS)
     summed = tiling(c.summed, depth, lanes)
-    most = minimum(
-        summed.count // PART_BLOCKS, PART_RESULTS // (batches * rows * rounded_up(columns, lanes))
-    )
-    parts = const(1)
-    for power in _POWERS:
-        parts = select(most >= power, power, parts)
+    parts = _parts(summed.count, batches * rows * rounded_up(columns, lanes))
 
-    worth = maximum(
-        minimum(rows * columns, TASK_TERMS**2)
-        * minimum(_points(c.summed), 2**24)
-        // (parts * TASK_TERMS),
-        1,
-    )
-    wanted = minimum(_pieces_wanted(batches * parts, even=not c.limits), worth)
+    terms = minimum(rows * columns, 2**36) * minimum(_points(c.summed), 2**24)  # Short of overflow.
+    worthwhile = maximum(terms // (parts * TASK_TERMS), 1)
+    wanted = minimum(_pieces_wanted(batches * parts, even=not c.limits), worthwhile)
     down = _pieces_down(wanted, rows, columns, tile)
-    tallest = by_method(knobs.get("rows", 1024), 64, FEW)
+    tallest = by_method(knobs.get("rows", 1024), _DOTS_SIDE, FEW)
     row_boxes = rounded_up(ceil_div(rows, tallest), down)
     row_tiling = tiling(c.rows, ceil_div(rows, row_boxes), microkernel.rows)
-    widest = by_method(
-        knobs.get("columns", 16 * lanes), 64, DIRECT_RESULTS // row_tiling.capacity + 1
-    )
-    longest = maximum(by_method(knobs.get("results", 2**20), 0, 0) // row_tiling.capacity, widest)
+    height = row_tiling.capacity
+    widest = by_method(knobs.get("columns", 16 * lanes), _DOTS_SIDE, DIRECT_RESULTS // height + 1)
+    longest = maximum(by_method(knobs.get("results", 2**20), 0, 0) // height, widest)
     ranges = rounded_up(ceil_div(columns, longest), wanted // down)
     column_boxes = ranges * ceil_div(ceil_div(columns, ranges), widest)
     column_tiling = tiling(c.columns, ceil_div(columns, column_boxes), by_method(tile, 1, lanes))
@@ -102,12 +94,20 @@ def _points(axes: tuple[Node, ...]) -> Node:
 def _methods(c: Contraction, rows: Node, columns: Node) -> dict[str, Node]:
     """Without tiles, the vectors must run the way that the large operand lies."""
     if not c.left or not c.right:
-        dots = TRUE if contiguous(c.term) is c.summed[-1] else FALSE
+        dots = _points(c.summed) >= SHORTEST_DOT if contiguous(c.term) is c.summed[-1] else FALSE
         return {"tiles": FALSE, "dots": dots, "axpy": ~dots}
     dots = rows <= FEW if c.right.along is c.summed[-1] else FALSE
     dots |= columns <= FEW if c.left.along is c.summed[-1] else FALSE
     axpy = (rows <= FEW) & ~dots if c.right.along is c.columns[-1] else FALSE
     return {"tiles": ~dots & ~axpy, "dots": dots, "axpy": axpy}
+
+
+def _parts(blocks: Node, results: Node) -> Node:
+    """Return into how many parts a sum is split. A power of 2 suits most counts of threads."""
+    most, parts = minimum(blocks // PART_BLOCKS, PART_RESULTS // results), const(1)
+    for power in _POWERS:
+        parts = select(most >= power, power, parts)
+    return parts
 
 
 def _pieces_wanted(products: Node, even: bool) -> Node:

@@ -19,7 +19,8 @@ from tvmops.ir.graph import (
 )
 from tvmops.ir.indexing import unravelled
 from tvmops.runtime.dtypes import item_size
-from tvmops.schedules.cpu.emitter import CACHE_LINE, CpuEmitter, Span, planned
+from tvmops.schedules.cpu.emitter import CACHE_LINE, CpuEmitter, planned
+from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.memory import address_of
 
 
@@ -67,6 +68,12 @@ class Box:
                 emit.enter(Span(self.axes[n], self.starts[n] + done, width, count=count))
                 place += done * times(self.lengths[n + 1 :])
             yield place
+
+
+def windowed(root: Node) -> set[Node]:
+    """Return the axes that an index is computed from."""
+    indices = (index for read in loads([root]) for index in read.args if index.op != "axis")
+    return {axis for index in indices for axis in index.axes}
 
 
 def fetch_ahead(emit: CpuEmitter, root: Node, outer: Box, rows: int) -> None:

@@ -3,7 +3,7 @@
 from tvmops.ir.factors import is_masked
 from tvmops.ir.graph import Node, apply, ceil_div, const, select
 from tvmops.schedules.cpu.emitter import CpuEmitter
-from tvmops.schedules.cpu.product.boxes import Block, fetch_ahead
+from tvmops.schedules.cpu.product.boxes import Block, fetch_ahead, windowed
 from tvmops.schedules.emitter import Variable
 
 
@@ -27,10 +27,12 @@ def axpy(emit: CpuEmitter, block: Block, term: Node, lanes: int) -> None:
     sums = block.sums
     with block.rows.points(emit) as row, emit.loop(ceil_div(block.columns.size, lanes)) as vector:
         emit.write(sums.buffer, sums.at(row, vector * lanes), const(0, term.dtype), lanes)
+    # The rows of an image share each vector's masks. One long row is better walked in order.
+    image = len(axes := block.columns.axes) > 1 and windowed(term).issuperset(axes[-2:])
     with (
         block.summed.points(emit),
         block.rows.points(emit) as row,
-        block.columns.vectors(emit, lanes) as column,
+        block.columns.vectors(emit, lanes, image) as column,
     ):
         fetch_ahead(emit, term, block.summed, 2)
         old = emit.read(sums.buffer, sums.at(row, column), lanes)

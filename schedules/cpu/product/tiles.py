@@ -7,7 +7,7 @@ gather, or a test of padding.
 from dataclasses import dataclass
 
 from tvmops.ir.factors import is_masked
-from tvmops.ir.graph import FALSE, Buffer, Node, cast, const, loads, maximum, select
+from tvmops.ir.graph import FALSE, Buffer, Node, cast, const, maximum, select
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.contraction import Contraction, Side
 from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter, planned
@@ -20,6 +20,7 @@ from tvmops.schedules.cpu.product.boxes import (
     fetch_ahead,
     rounded_up,
     spacing,
+    windowed,
     words_of,
 )
 from tvmops.schedules.cpu.product.microkernel import ABSENT, Microkernel, Transposition
@@ -72,13 +73,13 @@ class Tiles:
         if side.along is not down.axes[-1]:
             with (
                 down.points(emit) as row,
-                across.vectors(emit, lanes, _tested(side, across)) as place,
+                across.vectors(emit, lanes, _tested(value, across)) as place,
             ):
                 fetch_ahead(emit, value, down, _AHEAD)
                 emit.write(to.buffer, to.at(row, place), value, lanes)
             return
         with across.points(emit) as column:
-            with down.vectors(emit, lanes, _tested(side, down)) as place:
+            with down.vectors(emit, lanes, _tested(value, down)) as place:
                 fetch_ahead(emit, value, across, _AHEAD)
                 emit.write(self.strip.buffer, self.strip.at(column % lanes, place), value, lanes)
             with emit.when((column % lanes).equals(lanes - 1) | column.equals(across.size - 1)):
@@ -112,7 +113,6 @@ def _is_in(value: Node, dtype: str) -> bool:
     return stored == dtype and value.dtype == "float32"
 
 
-def _tested(side: Side, box: Box) -> bool:
+def _tested(value: Node, box: Box) -> bool:
     """Tell whether a vector has masks to work out, which the box's other axes can then share."""
-    indices = (index for read in loads([side.value]) for index in read.args)
-    return any(box.axes[-1] in index.axes and index.op != "axis" for index in indices)
+    return box.axes[-1] in windowed(value)
