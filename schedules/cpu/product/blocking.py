@@ -14,7 +14,6 @@ from tvmops.schedules.cpu.product.boxes import Tiling, rounded_up, tiling, times
 from tvmops.schedules.cpu.product.microkernel import Microkernel
 
 FEW = 2  # With so few rows or columns, packing the other operand costs more than the product.
-SHORTEST_DOT = 8  # With fewer terms, adding up a vector's lanes costs more than gathering them.
 PLAIN_TERMS = 256  # Terms that a lane adds one after another, where the microkernel does not.
 PLAIN_BLOCKS = 32  # Blocks that are added in the compute type, before their sum moves to float64.
 DIRECT_RESULTS = 4096  # Those of a block without tiles, which stay in the first-level cache.
@@ -94,7 +93,7 @@ def _points(axes: tuple[Node, ...]) -> Node:
 def _methods(c: Contraction, rows: Node, columns: Node) -> dict[str, Node]:
     """Without tiles, the vectors must run the way that the large operand lies."""
     if not c.left or not c.right:
-        dots = _points(c.summed) >= SHORTEST_DOT if contiguous(c.term) is c.summed[-1] else FALSE
+        dots = TRUE if contiguous(c.term) is c.summed[-1] else FALSE
         return {"tiles": FALSE, "dots": dots, "axpy": ~dots}
     dots = rows <= FEW if c.right.along is c.summed[-1] else FALSE
     dots |= columns <= FEW if c.left.along is c.summed[-1] else FALSE
