@@ -10,4 +10,6 @@ EXAMPLES = {
     for path in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
     for name in re.findall(r"^@tvmops\.operator\(.*\ndef (\w+)", path.read_text(), re.MULTILINE)
 }
+# These take seconds to compile for each set of gradients, so the shared bundle leaves them out.
+PRODUCTS = [EXAMPLES.pop(name) for name in ("conv2d", "gated_mlp", "int8_linear", "linear_gelu")]
 EVERY = [*BUILT_IN, *EXAMPLES.values()]

@@ -86,6 +86,7 @@ def causal_attention(q, k, v):
     return te.compute(v.shape, lambda i, c: mixed[i, c] / total[i])
 
 
+@pytest.mark.thorough
 def test_causal_attention_passes_and_small_faults_in_it_do_not():
     tvmops.check_operator(causal_attention)
     (case,) = (case for case in cases(causal_attention) if case.inputs["q"].shape == (37, 10))

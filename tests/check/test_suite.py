@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from operators import EVERY, EXAMPLES
+from operators import EVERY, EXAMPLES, PRODUCTS
 
 import tvmops
 from tvmops.check import sizes
@@ -35,6 +35,12 @@ def test_on_the_cpu(library, name):
         suite._cases = Cases(declared(name), 1, {})
     for group in suite.groups[:2]:
         assert suite.run(group).failures == ()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", PRODUCTS, ids=short)
+def test_products(name):
+    tvmops.check_operator(declared(name))
 
 
 def test_check_operator_takes_a_bundles_operators(library):
