@@ -24,9 +24,9 @@ from tvmops.tune.search import Search, every_setting
 from tvmops.tune.subjects import call_of
 from tvmops.tune.trials import Compiled
 
-WORK = matrices(768, 768, 768, None)
+WORK = matrices(24, 1536, 1536, None)  # On square products, all settings are within the noise.
 SPACE = {"product": {**knobs.CPU["product"], "rows": (128, 1024), "results": (2**20,)}}
-PAIRS, REPLAYS, TRIALS = 15, 200, (16, 24, 48)
+PAIRS, REPLAYS, TRIALS = 101, 200, (16, 24, 48)
 
 
 def speedups():

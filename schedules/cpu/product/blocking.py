@@ -64,7 +64,7 @@ def blocking(c: Contraction, microkernel: Microkernel, knobs: Mapping[str, int])
     worthwhile = maximum(terms // (parts * TASK_TERMS), 1)
     wanted = minimum(_pieces_wanted(batches * parts, even=not c.limits), worthwhile)
     down = _pieces_down(wanted, rows, columns, tile)
-    tallest = by_method(knobs.get("rows", 1024), _DOTS_SIDE, FEW)
+    tallest = by_method(knobs.get("rows", 512), _DOTS_SIDE, FEW)
     row_boxes = rounded_up(ceil_div(rows, tallest), down)
     row_tiling = tiling(c.rows, ceil_div(rows, row_boxes), microkernel.rows)
     height = row_tiling.capacity
