@@ -310,7 +310,11 @@ class CpuEmitter(Emitter):
 
     def _clamped(self, buffer: Buffer, indices: tuple[Node, ...]) -> Node:
         """An index out of range gives offset 0, so no data can make a kernel read out of bounds."""
-        return select(in_bounds(buffer, indices), offset(buffer, indices, self.inner), 0)
+        span, place = self.span, offset(buffer, indices, self.inner)
+        if span and self._adjacent_rows and buffer.interleaved and indices[0] is span.axis:
+            first = offset(buffer, (span.start, indices[1]), self.inner)  # One division for all.
+            place = first + span.lane * step_of(buffer)
+        return select(in_bounds(buffer, indices), place, 0)
 
     def _locate(
         self, buffer: Buffer, indices: tuple[Node, ...], trusted: bool = False
