@@ -8,7 +8,6 @@ Three changes of variables come first. Each makes a matrix product of what is on
 - Quotients: where it is `h` that is summed, the sum runs over `(h - r) // s` instead.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -40,6 +39,7 @@ from tvmops.ir.graph import (
     rewriter,
     select,
     substitute,
+    times,
     walk,
 )
 from tvmops.ir.indexing import canonical, linear, with_canonical_indices
@@ -97,7 +97,7 @@ class Contraction:
         """How many there are in all the sums. Each tap counts in one phase of its stride."""
         axes = (*self.batch, *self.rows, *self.columns, *self.summed)
         phases = {taps.phase for taps in self.taps}
-        return math.prod((a.extent for a in axes if a not in phases), start=const(1))
+        return times(a.extent for a in axes if a not in phases)
 
     @property
     def masked(self) -> bool:

@@ -1,10 +1,9 @@
 """Any nest at all, with a thread for each point of the outermost loop, or of a product's result."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from tvmops.ir.graph import TRUE, Node, ceil_div, const
+from tvmops.ir.graph import TRUE, Node, ceil_div, const, times
 from tvmops.ir.indexing import unravelled
 from tvmops.ir.nest import Nest
 from tvmops.schedules import scalar
@@ -20,7 +19,7 @@ THREADS = const(128)
 
 def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch]:
     outer = nest.stores[-1].axes if nest.kind == "product" else nest.stores[0].axes[:1]
-    count = math.prod((axis.extent for axis in outer), start=const(1))
+    count = times(axis.extent for axis in outer)
 
     def task(emit: CudaEmitter, number: Node) -> None:
         point = number * THREADS + THREAD

@@ -7,6 +7,7 @@ it belongs.
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import weakref
 import zlib
@@ -238,6 +239,10 @@ def maximum(a: Operand, b: Operand) -> Node:
 
 def ceil_div(a: Node, b: Operand) -> Node:
     return (a + (b - 1)) // b
+
+
+def times(counts: Iterable[Node]) -> Node:
+    return math.prod(counts, start=const(1))
 
 
 def is_natural(node: Node) -> bool:

@@ -1,11 +1,10 @@
 """Keeps a product that is only reduced, as in a nearest neighbour, from filling the memory."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tvmops.ir.graph import Buffer, Node, const, load, loads, substitute
+from tvmops.ir.graph import Buffer, Node, load, loads, substitute, times
 from tvmops.ir.nest import Nest
 
 # Elements that such a product may have beyond its operands' own, and still be tiled and stored.
@@ -28,8 +27,10 @@ def with_unstored_products(nests: Sequence[Nest]) -> Iterator[Nest]:
         reduces = all(len(s.axes) + 1 == len(store.axes) for s in reader.stores)
         plain = reader.kind in ("loops", "columns") and reader not in fitting
         if reduces and plain and read is load(store.buffer, store.axes):
-            operands = sum(_size(read.data) for read in loads(nest.values))
-            fits = fitting[nest] = fitting[reader] = _size(store.buffer) - operands <= MOST_STORED
+            operands = sum(times(read.data.shape) for read in loads(nest.values))
+            fits = fitting[nest] = fitting[reader] = (
+                times(store.buffer.shape) - operands <= MOST_STORED
+            )
             whole = (
                 replace(s, value=substitute(s.value, {read: store.value})) for s in reader.stores
             )
@@ -38,7 +39,3 @@ def with_unstored_products(nests: Sequence[Nest]) -> Iterator[Nest]:
         if nest in unstored:
             yield unstored[nest]
         yield replace(nest, when=fitting[nest]) if nest in fitting else nest
-
-
-def _size(buffer: Buffer) -> Node:
-    return math.prod(buffer.shape, start=const(1))

@@ -4,10 +4,20 @@ Three methods add a block's terms into scratch memory: `tiles`, `dots` and `axpy
 few results is split into parts, which a second phase adds in order.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
-from tvmops.ir.graph import FALSE, Buffer, Node, cast, ceil_div, const, maximum, minimum, select
+from tvmops.ir.graph import (
+    FALSE,
+    Buffer,
+    Node,
+    cast,
+    ceil_div,
+    const,
+    maximum,
+    minimum,
+    select,
+    times,
+)
 from tvmops.ir.indexing import unravelled
 from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
@@ -15,7 +25,7 @@ from tvmops.schedules.contraction import Contraction, Taps, contraction
 from tvmops.schedules.cpu.emitter import PHASE, THREAD, THREADS, CpuEmitter, planned
 from tvmops.schedules.cpu.matrix_unit import SIDE
 from tvmops.schedules.cpu.product.blocking import Blocking, blocking
-from tvmops.schedules.cpu.product.boxes import Block, Matrix, rounded_up, spacing, times
+from tvmops.schedules.cpu.product.boxes import Block, Matrix, rounded_up, spacing
 from tvmops.schedules.cpu.product.direct import axpy, dots
 from tvmops.schedules.cpu.product.microkernel import Microkernel
 from tvmops.schedules.cpu.product.tiles import Tiles, tiles
@@ -101,17 +111,10 @@ class _Task:
                 else:
                     (dots if name == "dots" else axpy)(emit, block, self._c.term, self._lanes)
 
-    @contextmanager
-    def _vectors(self, emit: CpuEmitter, block: Block) -> Iterator[Node]:
-        """Yield the offset of each vector in a block's sums."""
-        count = ceil_div(block.columns.size, self._lanes)
-        with emit.loop(block.rows.size) as row, emit.loop(count) as vector:
-            yield row * block.sums.spacing + vector * self._lanes
-
     def _carry(self, emit: CpuEmitter, block: Block, start: Node, first: Node, last: Node) -> None:
         """Move the sums into their float64 total, and at the end move that back."""
         sums, lanes = block.sums, self._lanes
-        with self._vectors(emit, block) as at:
+        with block.vectors(emit, lanes) as at:
             total = cast(emit.read(sums.buffer, sums.start + at, lanes), "float64")
             total += select(first, 0, emit.read(self._carried, start + at, lanes))
             emit.write(self._carried, start + at, total, lanes)
@@ -120,7 +123,7 @@ class _Task:
 
     def _add_parts(self, emit: CpuEmitter, block: Block, parts: Node, apart: Node) -> None:
         sums, lanes = block.sums, self._lanes
-        with self._vectors(emit, block) as at:
+        with block.vectors(emit, lanes) as at:
             total = Variable(emit, const(0, sums.buffer.dtype), lanes)
             with emit.loop(parts, "part") as part:
                 total.set(

@@ -7,10 +7,21 @@ changes which results a task has.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tvmops.ir.graph import FALSE, TRUE, Node, Operand, ceil_div, const, maximum, minimum, select
+from tvmops.ir.graph import (
+    FALSE,
+    TRUE,
+    Node,
+    Operand,
+    ceil_div,
+    const,
+    maximum,
+    minimum,
+    select,
+    times,
+)
 from tvmops.schedules.contraction import Contraction, contiguous
 from tvmops.schedules.cpu.emitter import THREADS
-from tvmops.schedules.cpu.product.boxes import Tiling, rounded_up, tiling, times
+from tvmops.schedules.cpu.product.boxes import Tiling, rounded_up, tiling
 from tvmops.schedules.cpu.product.microkernel import Microkernel
 
 FEW = 2  # With so few rows or columns, packing the other operand costs more than the product.

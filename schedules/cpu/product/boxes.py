@@ -1,6 +1,5 @@
 """Cuts a group of axes into boxes, each of which a matrix sees as one flat run."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,16 +15,13 @@ from tvmops.ir.graph import (
     maximum,
     minimum,
     substitute,
+    times,
 )
 from tvmops.ir.indexing import unravelled
 from tvmops.runtime.dtypes import item_size
 from tvmops.schedules.cpu.emitter import CACHE_LINE, CpuEmitter, planned
 from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.memory import address_of
-
-
-def times(counts: Iterable[Node]) -> Node:
-    return math.prod(counts, start=const(1))
 
 
 def rounded_up(count: Node, multiple: Operand) -> Node:
@@ -181,3 +177,10 @@ class Block:
     summed: Box
     sums: Matrix
     fresh: Node
+
+    @contextmanager
+    def vectors(self, emit: CpuEmitter, lanes: int) -> Iterator[Node]:
+        """Repeat the body for each whole vector of the sums, and yield its offset in them."""
+        count = ceil_div(self.columns.size, lanes)
+        with emit.loop(self.rows.size) as row, emit.loop(count) as vector:
+            yield row * self.sums.spacing + vector * lanes

@@ -1,7 +1,7 @@
 """Products in which no element is used often enough to repay its packing."""
 
 from tvmops.ir.factors import is_masked
-from tvmops.ir.graph import Node, apply, ceil_div, const, select
+from tvmops.ir.graph import Node, apply, const, select
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.product.boxes import Block, fetch_ahead, windowed
 from tvmops.schedules.emitter import Variable
@@ -25,8 +25,8 @@ def dots(emit: CpuEmitter, block: Block, term: Node, lanes: int) -> None:
 def axpy(emit: CpuEmitter, block: Block, term: Node, lanes: int) -> None:
     """Each term is added to a run of results, with vectors along the columns. All start from 0."""
     sums = block.sums
-    with block.rows.points(emit) as row, emit.loop(ceil_div(block.columns.size, lanes)) as vector:
-        emit.write(sums.buffer, sums.at(row, vector * lanes), const(0, term.dtype), lanes)
+    with block.vectors(emit, lanes) as at:
+        emit.write(sums.buffer, sums.start + at, const(0, term.dtype), lanes)
     # The rows of an image share each vector's masks. One long row is better walked in order.
     image = len(axes := block.columns.axes) > 1 and windowed(term).issuperset(axes[-2:])
     with (
