@@ -120,4 +120,4 @@ def _pattern(nest: Nest) -> tuple[Hashable, list[Buffer]]:
 
     nodes = [(n.op, n.dtype, *map(numbers.get, n.args), described(n.data)) for n in numbers]
     written = [(described(s.buffer), s.axes, numbers[s.value]) for s in stores]
-    return (nest.kind, len(nest.stores), *nodes, *written), list(temporaries)
+    return (nest.kind, nest.pairs, len(nest.stores), *nodes, *written), list(temporaries)

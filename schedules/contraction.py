@@ -45,6 +45,9 @@ from tvmops.ir.graph import (
 from tvmops.ir.indexing import canonical, linear, with_canonical_indices
 from tvmops.ir.nest import Nest, Store
 
+# How a panel holds an element that its side's mask leaves out. Every other zero is packed as 0.0.
+ABSENT = -0.0
+
 
 @dataclass(frozen=True)
 class Side:
@@ -52,6 +55,11 @@ class Side:
 
     value: Node
     mask: Node = TRUE
+
+    @property
+    def marked(self) -> Node:
+        """The value as a panel holds it, where some side has a mask."""
+        return select(self.mask, self.value + 0, ABSENT)
 
     @property
     def along(self) -> Node | None:
@@ -248,7 +256,7 @@ def _sorted(c: Contraction) -> Contraction:
         along = contiguous(c.term)
         return replace(c, columns=_last(c.columns, along), summed=_last(c.summed, along))
     rows, columns = found.rows, found.columns
-    left, right = _apart(c.term, frozenset(rows), frozenset(columns))
+    left, right = operands(c.term, frozenset(rows), frozenset(columns))
     # The right is transposed if it runs along the sum, which is better done to the smaller array.
     if right.along in c.summed and _has_window(right) and not _has_window(left):
         left, right, rows, columns = right, left, columns, rows
@@ -271,20 +279,21 @@ def _has_window(side: Side) -> bool:
     return any(len(read.args[-1].axes) > 1 for read in loads([side.value]) if read.args)
 
 
-def _apart(node: Node, rows: frozenset[Node], columns: frozenset[Node]) -> tuple[Side, Side]:
+def operands(node: Node, rows: frozenset[Node], columns: frozenset[Node]) -> tuple[Side, Side]:
+    """Split a term in two. The left takes every factor that does not vary along the columns."""
     one = Side(const(1, node.dtype))
     if node.axes.isdisjoint(columns):
         return Side(node), one
     if node.axes.isdisjoint(rows):
         return one, Side(node)
     if is_masked(node):
-        left, right = _apart(node.args[1], rows, columns)
+        left, right = operands(node.args[1], rows, columns)
         for test in conjuncts(node.args[0]):
             if test.axes.isdisjoint(columns):
                 left = replace(left, mask=left.mask & test)
             else:
                 right = replace(right, mask=right.mask & test)
         return left, right
-    pairs = zip(*(_apart(arg, rows, columns) for arg in node.args), strict=True)
+    pairs = zip(*(operands(arg, rows, columns) for arg in node.args), strict=True)
     left, right = (Side(apply(node.op, a.value, b.value), a.mask & b.mask) for a, b in pairs)
     return left, right

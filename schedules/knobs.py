@@ -38,6 +38,10 @@ CPU: Space = {
         "columns": (64, 128, 192, 256, 384, 512),
         "results": (2**18, 2**19, 2**20, 2**21),  # In a task.
     },
+    "chain": {
+        "rows": (64, 128, 256, 512),  # Outer points in a block, whose operands are packed once.
+        "columns": (32, 64, 96, 128, 192, 256),  # Inner points in a tile.
+    },
 }
 
 _TILE_BYTES = (16, 32, 64, 128)

@@ -7,6 +7,7 @@ from tvmops.ir.nest import Nest
 from tvmops.ir.operations import OPERATIONS
 from tvmops.schedules.choice import Rules
 from tvmops.schedules.cpu import (
+    chain,
     columns,
     elementwise,
     fallback,
@@ -28,7 +29,7 @@ _MOST_UNROLLED = 400
 
 def _prepared(nest: Nest, machine: Machine) -> tuple[Nest, Machine]:
     """A computed index is tested at each turn of a loop, and a short turn passes more often."""
-    if nest.kind == "product":
+    if nest.kind in ("product", "chain"):
         return nest, machine
     nodes = [node for node in walk(nest.values) if len(node.axes) > 1]
     computed = any(node.op == "load" and node.args[-1].op != "axis" for node in nodes)
@@ -46,6 +47,7 @@ RULES: Rules[Step] = Rules(
         "columns": {"columns": columns.schedule},
         "scatter": {"scatter": scatter.schedule},
         "product": {"product": product.schedule, "fallback": fallback.schedule},
+        "chain": {"chain": chain.schedule},
         "loops": {
             "elementwise": elementwise.schedule,
             "strided_rows": strided_rows.schedule,

@@ -1,6 +1,6 @@
 """The CPU's side of emitting: arguments, vector loads and stores, and LLVM's intrinsics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from tvmops.ir.graph import (
     const,
     in_range,
     intern,
+    loads,
     maximum,
     minimum,
     select,
@@ -181,9 +182,18 @@ class CpuEmitter(Emitter):
     def store(self, *stores: Store) -> None:
         self.share(stores)
         for store in stores:
-            given = TRUE if store.buffer.temporary else apply("ne", address_of(store.buffer), 0)
-            with self.when(given):
+            with self.when(self.is_given(store.buffer)):
                 self._write(store.buffer, store.axes, store.value, self.span)
+
+    def is_given(self, buffer: Buffer) -> Node:
+        """Return the test that the caller wants this result."""
+        return TRUE if buffer.temporary else apply("ne", address_of(buffer), 0)
+
+    def hoist(self, roots: Iterable[Node], along: Node) -> None:
+        """Read now what a loop along an axis would read again at each turn."""
+        for read in loads(roots):
+            if along not in read.axes and all(axis in self for axis in read.axes):
+                self.value(read)
 
     def save(self, place: Node, value: Node) -> None:
         """Write all the lanes of `value` where the load `place` will find them."""
@@ -203,6 +213,10 @@ class CpuEmitter(Emitter):
         self._put(
             scratch, (start, const(1), iota(lanes))[: 3 if lanes > 1 else 1], value, self.span
         )
+
+    def fill(self, scratch: Buffer, start: Node, value: Node, lanes: int) -> None:
+        """Write a whole vector from an offset."""
+        self._put(scratch, (start, const(1), iota(lanes)), value, None)
 
     def _write(
         self, buffer: Buffer, indices: tuple[Node, ...], value: Node, span: Span | None

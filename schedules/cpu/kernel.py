@@ -127,6 +127,7 @@ def _plan(
         wanted = either(given) if choice.nest.wanted_by else TRUE
         words += [
             select(choice.active & wanted, step.tasks, 0),
+            step.rounds,
             step.elements,
             const(numbers[step.body]),
             const(len(table)),

@@ -1,9 +1,9 @@
 """What a CPU rule is given, and what it returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from tvmops.ir.graph import Node
+from tvmops.ir.graph import Node, const
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.matrix_unit import MatrixUnit
 
@@ -29,10 +29,12 @@ class Step:
     """Independent tasks for threads to share. `elements` says how many threads are worthwhile.
 
     The order of a sum must not depend on the number of threads: that keeps the bits the same.
-    Steps with the same body share its code, and differ in their `phase`.
+    Steps with the same body share its code, and differ in their `phase`. Each of its `rounds`
+    waits for the one before, and numbers its tasks on from there.
     """
 
     tasks: Node
     elements: Node
     body: Body
     phase: int = 0
+    rounds: Node = field(default_factory=lambda: const(1))

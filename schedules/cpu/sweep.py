@@ -36,7 +36,7 @@ class Sweep:
     short: bool = False
 
 
-class _Running:
+class Running:
     """The value of a reduction so far."""
 
     def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
@@ -54,7 +54,7 @@ class _Running:
         variable.set(apply(op, self._emit.fold(op, term, self._lanes), variable.get()))
 
 
-class _Extreme(_Running):
+class _Extreme(Running):
     """A maximum or minimum. Noting NaN on the side takes fewer instructions than passing it on."""
 
     def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
@@ -74,12 +74,12 @@ class _Extreme(_Running):
         return bits_as(bits_as(value, flags.dtype) | flags, value.dtype)  # All ones is a NaN.
 
 
-def _running(emit: CpuEmitter, reduction: Node, lanes: int) -> _Running:
+def running(emit: CpuEmitter, reduction: Node, lanes: int) -> Running:
     extreme = reduction.op != "sum" and "float" in reduction.dtype
-    return (_Extreme if extreme else _Running)(emit, reduction, lanes)
+    return (_Extreme if extreme else Running)(emit, reduction, lanes)
 
 
-class _CompensatedSum(_Running):
+class _CompensatedSum(Running):
     """A sum that also adds up what each addition rounds away."""
 
     def __init__(self, emit: CpuEmitter, reduction: Node, lanes: int) -> None:
@@ -118,7 +118,7 @@ def sweep(
     count = (end - begin) // width
     rest, terms = begin + count * width, [reduction.args[0] for reduction in reductions]
 
-    def step(span: Span, into: Sequence[_Running]) -> None:
+    def step(span: Span, into: Sequence[Running]) -> None:
         roots = [*terms, *(store.value for store in stores)]
         whole = span.lanes > 1 and span.stale is None
         found = versions(roots, Ramps(axis, span.start, span.lanes), emit) if whole else []
@@ -131,22 +131,22 @@ def sweep(
                 emit.assume(facts)
                 work(span, into)
 
-    def work(span: Span, into: Sequence[_Running]) -> None:
+    def work(span: Span, into: Sequence[Running]) -> None:
         visit(span)
         for term in terms if stores else ():
             emit.value(term)
         emit.store(*stores)
-        for reduction, running in zip(reductions, into, strict=True):
-            running.add(select(span.fresh(), reduction.args[0], identity(reduction)))
+        for reduction, total in zip(reductions, into, strict=True):
+            total.add(select(span.fresh(), reduction.args[0], identity(reduction)))
 
     exact = [not how.short and r.op == "sum" and "float" in r.dtype for r in reductions]
     totals = [
-        (_CompensatedSum if wanted else _running)(emit, reduction, lanes)
+        (_CompensatedSum if wanted else running)(emit, reduction, lanes)
         for reduction, wanted in zip(reductions, exact, strict=True)
     ]
     if any(exact):
         with emit.loop(ceil_div(count, BLOCK), "block") as block:
-            parts = [_running(emit, reduction, lanes) for reduction in reductions]
+            parts = [running(emit, reduction, lanes) for reduction in reductions]
             with emit.loop(minimum(count - block * BLOCK, BLOCK)) as i:
                 step(Span(axis, begin + (block * BLOCK + i) * width, width), parts)
             for total, part in zip(totals, parts, strict=True):
@@ -157,7 +157,7 @@ def sweep(
 
     if width > 1:
         tail_lanes = how.lanes if how.overlap else 1
-        tails = [_running(emit, reduction, tail_lanes) for reduction in reductions]
+        tails = [running(emit, reduction, tail_lanes) for reduction in reductions]
         with emit.loop(ceil_div(end - rest, tail_lanes), "tail") as i:
             step(stepping_back(axis, rest + i * tail_lanes, end, tail_lanes), tails)
         for reduction, total, tail in zip(reductions, totals, tails, strict=True):

@@ -2,6 +2,7 @@
 
 from tvmops.schedules.choice import Rules
 from tvmops.schedules.cuda import (
+    chain,
     columns,
     elementwise,
     fallback,
@@ -19,6 +20,7 @@ RULES: Rules[Launch] = Rules(
         "columns": {"columns": columns.schedule},
         "scatter": {"scatter": scatter.schedule},
         "product": {"fallback": fallback.schedule},
+        "chain": {"chain": chain.schedule},
         "loops": {
             "elementwise": elementwise.schedule,
             "strided_rows": strided_rows.schedule,

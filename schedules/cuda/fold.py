@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from tvmops.ir.graph import Node, apply, cast, const, identity, maximum
 from tvmops.ir.operations import MONOIDS
+from tvmops.passes.online import finite
 from tvmops.schedules.cuda.emitter import CudaEmitter
 from tvmops.schedules.cuda.thread_group import ThreadGroup
 from tvmops.schedules.emitter import Variable
@@ -31,7 +30,7 @@ class Fold:
         if group.peak is not None:
             peak = self._rise(maximum(tile[group.peak], self._state[group.peak].get()))
             with self._emit.scope():
-                self._emit.bind(group.peak, _finite(peak))
+                self._emit.bind(group.peak, finite(peak))
                 self._add(self._over(each, group.dependent))
         self._add(tile)
 
@@ -40,7 +39,7 @@ class Fold:
         group = self._group
         if group.peak is not None:
             peak = self._rise(maximum(values[group.peak], self._state[group.peak].get()))
-            values = values | group.corrected(values, _finite(values[group.peak]), _finite(peak))
+            values = values | group.corrected(values, finite(values[group.peak]), finite(peak))
         self._add(values)
 
     def finish(self, team: ThreadGroup, whole_row: bool = True) -> dict[Node, Node]:
@@ -49,8 +48,8 @@ class Fold:
         done = {}
         if group.peak is not None:
             peak = done[group.peak] = self._over_team(group.peak, values[group.peak], team)
-            new = peak if whole_row else _finite(peak)
-            values |= group.corrected(values, _finite(values[group.peak]), new)
+            new = peak if whole_row else finite(peak)
+            values |= group.corrected(values, finite(values[group.peak]), new)
         return done | {r: self._over_team(r, v, team) for r, v in values.items() if r not in done}
 
     def _over(self, each: Each, reductions: Sequence[Node]) -> dict[Node, Node]:
@@ -74,14 +73,9 @@ class Fold:
         assert self._group.peak is not None
         old = values[self._group.peak]
         with self._emit.when(apply("ne", peak, old)):
-            for r, value in self._group.corrected(values, _finite(old), _finite(peak)).items():
+            for r, value in self._group.corrected(values, finite(old), finite(peak)).items():
                 self._state[r].set(value)
         return peak
 
     def _over_team(self, reduction: Node, value: Node, team: ThreadGroup) -> Node:
         return team.reduce(self._emit, reduction, cast(value, reduction.dtype))
-
-
-def _finite(peak: Node) -> Node:
-    """Raise -inf to the lowest number, so that a stretch of masked classes gives no NaN."""
-    return maximum(peak, float(np.finfo(peak.dtype).min))

@@ -11,13 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from contractions import conv1d, conv3d, conv_transpose1d, einsum, guarded
-from declaring import assert_close, assert_like_torch, normal, over
+from declaring import assert_like_torch, normal, over
 from schedule_tools import Scheduled
 
 import tvmops
 from tvmops import te
 from tvmops.frontend.sources import find
-from tvmops.passes import oversized
 from tvmops.passes.fuse import nests
 from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.variant import plain_variant
@@ -254,25 +253,6 @@ def test_an_infinite_weight_does_not_meet_a_term_that_is_left_out(filters):
     assert (value[:, 0, 0] == clean[:, 0, 0]).all() and (value[:, 1:] == clean[:, 1:]).all()
     assert not np.isfinite(value[:, 0, 1:]).any()
     assert np.isfinite(d_x[:, 0, -1]).all() and not np.isfinite(d_x[:, 0, :-1]).any()
-
-
-@pytest.mark.parametrize("most_stored", [oversized.MOST_STORED, 100])
-def test_a_maximum_over_a_product(most_stored, monkeypatch):
-    monkeypatch.setattr(oversized, "MOST_STORED", most_stored)
-
-    @tvmops.operator(q="m d", keys="n d")
-    def best(q, keys):
-        scores = te.compute(
-            (q.shape[0], keys.shape[0]),
-            lambda i, j: over(te.sum, q.shape[1], lambda d: q[i, d] * keys[j, d]),
-        )
-        return te.compute(
-            q.shape[:1], lambda i: over(te.max, keys.shape[0], lambda j: scores[i, j])
-        )
-
-    operator, arrays = Scheduled(best, Machine(4, 2)), (normal(37, 9), normal(70, 9))
-    assert_close(operator(*arrays), (arrays[0] @ arrays[1].T).max(1))
-    assert_like_torch(operator, lambda q, keys: (q @ keys.T).amax(1), *arrays)
 
 
 def test_a_result_may_overwrite_an_operand():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tvmops.ir.function import FAULTS, Function, Stage
-from tvmops.ir.graph import TRUE, Buffer, Node, loads, walk
+from tvmops.ir.graph import Buffer, Node, loads, walk
 from tvmops.ir.indexing import linear
 from tvmops.ir.nest import Nest
 from tvmops.ir.printer import names_in, words
@@ -56,7 +56,7 @@ class Plan:
 
     def _details(self, nest: Nest, rule: str | None) -> Iterator[str]:
         if nest.local:
-            span = "tile" if rule == "product" else "row"
+            span = "tile" if rule in ("product", "chain") else "row"
             yield f"kept for a {span}: {', '.join(map(self._name, nest.local))}"
         for store in nest.stores:
             stage = self._function.definitions[store.buffer.memory]
@@ -92,10 +92,6 @@ class Plan:
             return "at these sizes, neither the rows nor the columns fill a vector"
         if rule == "fallback" and nest.kind == "product":
             return "products are tiled only on the CPU, where strides and groups are positive"
-        if rule == "fallback" and nest.when is not TRUE:
-            return (
-                "the product is too large to store, so each element is worked out where it is used"
-            )
         if rule == "fallback":
             nested = any(node.is_reduction for node in walk(nest.values))
             return "a reduction lies inside another, and no rule tiles that" if nested else ""

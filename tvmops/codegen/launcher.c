@@ -37,7 +37,7 @@ enum {
 typedef int32_t (*Kernel)(const void* arguments, int64_t* table, int64_t body, int64_t begin,
                           int64_t end, int64_t thread);
 typedef struct {
-  int64_t tasks, elements, body, first_address;
+  int64_t tasks, rounds, elements, body, first_address;
 } Step;
 typedef void (*Parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
@@ -45,7 +45,7 @@ typedef struct {
   Kernel kernel;
   const void* arguments;
   int64_t* table;
-  int64_t body, tasks, run;
+  int64_t body, tasks, first, run;
   _Atomic int64_t next_task, next_thread;
 } Job;
 
@@ -86,7 +86,7 @@ static void work(void* data) {
   int64_t thread = atomic_fetch_add(&job->next_thread, 1);
   for (int64_t begin; (begin = atomic_fetch_add(&job->next_task, job->run)) < job->tasks;) {
     int64_t end = least(begin + job->run, job->tasks);
-    job->kernel(job->arguments, job->table, job->body, begin, end, thread);
+    job->kernel(job->arguments, job->table, job->body, job->first + begin, job->first + end, thread);
   }
 #ifdef __x86_64__
   _mm_setcsr(mode);
@@ -149,8 +149,10 @@ static int64_t run_plan(Kernel kernel, const void* arguments, int64_t* plan, int
   volatile int64_t* faults = (int64_t*)memory;
   *faults = 0;
   for (const Step* step = (Step*)(table + addresses); steps-- && *faults <= 0; ++step) {
-    Job job = {kernel, arguments, table + step->first_address, step->body, step->tasks};
-    if (job.tasks > 0) run_step(&job, step->elements, threads, parallel);
+    for (int64_t first = 0; step->tasks > 0 && first < step->tasks * step->rounds; first += step->tasks) {
+      Job job = {kernel, arguments, table + step->first_address, step->body, step->tasks, first};
+      run_step(&job, step->elements, threads, parallel);
+    }
   }
   int64_t status = *faults > 0 ? *faults : 0;
   free(heap);

@@ -20,6 +20,7 @@ from tvmops.ir.graph import (
     const,
     in_range,
     load,
+    select,
     walk,
 )
 from tvmops.ir.program import Program, formula, structure
@@ -81,7 +82,10 @@ def _lowered(declared: Declaration) -> Program:
         names = tuple(buffer.name for buffer in fitting if buffer not in unsafe[stage.buffer])
         results.append(replace(result, overwrites=names))
     bounds = tuple(check.bound for check in after["bounds"].checks if check.bound)
-    residuals = (ResultSpec(tuple(map(formula, b.shape)), b.dtype) for b in residuals_of(nests))
+    residuals = (
+        ResultSpec(tuple(formula(select(when, size, 0)) for size in buffer.shape), buffer.dtype)
+        for buffer, when in residuals_of(nests).items()
+    )
     spec = replace(declared.spec, results=tuple(results), bounds=bounds, residuals=tuple(residuals))
     rounds = any(node.op == "rounded" for node in walk(s.value for s in declared.function.stages))
     return Program(parameters(declared.signature, spec), function, spec, declared.structure, rounds)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tvmops.ir.graph import Node, const, loads
+from tvmops.ir.graph import FALSE, TRUE, Node, const, loads, reduce, walk
 from tvmops.ir.indexing import canonical, radix_pairs
 
 
@@ -48,6 +48,38 @@ def is_for_zero(along: Node) -> bool:
 
 def is_masked(node: Node) -> bool:
     return node.op == "select" and node.args[2] is const(0, node.dtype)
+
+
+def unmasked(node: Node, otherwise: float = 0) -> tuple[Node, Node]:
+    """Return the test outside which a node is that constant, and its value inside."""
+    test, absent = TRUE, const(otherwise, node.dtype)
+    while node.op == "select" and absent in node.args[1:]:
+        holds, a, b = node.args
+        test, node = (test & holds, a) if b is absent else (test & ~holds, b)
+    return test, node
+
+
+def facts_of(tests: Iterable[Node]) -> dict[Node, Node]:
+    """Return the replacements that hold where these tests do."""
+    return dict((test.args[0], FALSE) if test.op == "not" else (test, TRUE) for test in tests)
+
+
+def is_proportional(node: Node, read: Node) -> bool:
+    """Tell whether a node is `read` times something else, or 0."""
+    while node is not read:
+        holding = [place for place, arg in enumerate(node.args) if read in walk([arg])]
+        linear = {"mul": ([0], [1]), "div": ([0],), "cast": ([0],)}
+        if holding not in linear.get(node.op, ([1],) * is_masked(node)):
+            return False
+        node = node.args[holding[0]]
+    return True
+
+
+def summed_over(term: Node, axes: Sequence[Node]) -> Node:
+    """Undo `unnested`."""
+    for along in reversed(axes):
+        term = reduce("sum", term, along)
+    return term
 
 
 def factors(term: Node) -> list[Node]:

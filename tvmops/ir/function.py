@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from tvmops.ir.factors import unnested
-from tvmops.ir.graph import Buffer, Node, load, loads
+from tvmops.ir.graph import TRUE, Buffer, Node, load, loads
 from tvmops.ir.operations import SCATTER
 from tvmops.runtime.call_spec import Bound
 
@@ -76,6 +76,7 @@ class Check:
     """Where data is bad, and what runtime/faults.py needs to find the element at fault.
 
     Unless it is `aligned`, its axes are those of a stage that results read at other indices.
+    `possible` is a test of sizes and options, without which no data is bad.
     """
 
     bad: Node
@@ -83,6 +84,7 @@ class Check:
     number: int
     bound: Bound | None = None
     aligned: bool = True
+    possible: Node = TRUE
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,9 @@ class Function:
     stages: tuple[Stage, ...]
     custom_gradients: tuple[CustomGradient, ...] = ()
     checks: tuple[Check, ...] = ()
+    levels: frozenset[Buffer] = (
+        frozenset()
+    )  # Maxima that are known to cancel, and pass no gradient.
 
     @property
     def results(self) -> list[Stage]:

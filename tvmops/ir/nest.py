@@ -7,8 +7,27 @@ from tvmops.ir.graph import TRUE, Buffer, Node
 
 # Each store of "totals" is one reduction to a number, and each of "columns" one down the columns,
 # all along the same axis. A "scatter" has one store, which adds into its buffer. The stores of a
-# "product" are maps of one sum, over its own axes.
-NestKind = Literal["loops", "totals", "columns", "scatter", "product"]
+# "product" are maps of one sum, over its own axes. Those of a "chain" reduce or scatter tables,
+# which are marked as `TABLE` inside them.
+NestKind = Literal["loops", "totals", "columns", "scatter", "product", "chain"]
+TABLE = "table"
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The axes of a table. A chain's loop over `inner` lies inside that over `outer`."""
+
+    batch: tuple[Node, ...]
+    outer: Node
+    inner: Node
+
+    @property
+    def axes(self) -> tuple[Node, ...]:
+        return *self.batch, self.outer, self.inner
+
+    @property
+    def swapped(self) -> "Pairs":
+        return Pairs(self.batch, self.inner, self.outer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +59,7 @@ class Nest:
     residuals: tuple[Buffer, ...] = ()  # Those of its temporaries that are the caller's arrays.
     wanted_by: tuple[str, ...] = ()
     when: Node = TRUE  # The sizes at which it runs.
+    pairs: Pairs | None = None  # A chain's.
 
     @property
     def values(self) -> list[Node]:

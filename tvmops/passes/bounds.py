@@ -22,6 +22,7 @@ from tvmops.ir.graph import (
     walk,
 )
 from tvmops.ir.indexing import with_canonical_indices
+from tvmops.ir.intervals import outcomes
 from tvmops.ir.operations import WITHIN
 from tvmops.ir.program import formula
 from tvmops.ir.ranges import impossible
@@ -39,7 +40,7 @@ def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Functio
     hold = Holder(whole)
     upstreams = {buffer for custom in whole.custom_gradients for buffer in custom.upstreams}
     found: dict[tuple[str, str | Node, Node | None, bool, bool], list[Node]] = defaultdict(list)
-    seen = set()
+    possible: dict[Node, Node] = {}
     axis: str | Node
     # Inputs come first. A stage mostly reads one at its own index, and then needs no check.
     for node, used, aligned in sorted(
@@ -47,9 +48,9 @@ def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Functio
     ):
         for place, (index, size) in enumerate(_indices(node)):
             bad = _outside(used, index, size)
-            if (node.data not in axes and bad in seen) or bad is FALSE:
+            if (node.data not in axes and bad in possible) or bad is FALSE:
                 continue
-            seen.add(bad)
+            possible[bad] = _may_leave(index, size)
             given = (n for n in reversed(loads([index])) if n.data in axes and n.dtype == INDEX)
             source = next((n for n in given if n.axes <= index.axes), None)
             if node.data in axes:
@@ -68,7 +69,8 @@ def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Functio
     for (target, axis, source, direct, aligned), bads in found.items():
         name = None if source is None else source.data.name
         bound = Bound(target, axis if isinstance(axis, str) else formula(axis), name, direct)
-        checks.append(Check(either(bads), _position(source), len(checks), bound, aligned))
+        may = either(possible[bad] for bad in bads)
+        checks.append(Check(either(bads), _position(source), len(checks), bound, aligned, may))
     whole = replace(whole, stages=(*whole.stages, *hold.stages), checks=tuple(checks))
     return cut(whole.rewritten(rewriter(lambda node, args: args[0] if node.op == WITHIN else None)))
 
@@ -86,6 +88,14 @@ def _outside(used: Node, index: Node, size: Node) -> Node:
     for _ in guards:
         axes = axes.union(*(guard.axes for guard in guards if guard.axes & axes))
     return anywhere(used, used.axes - axes) & bad
+
+
+def _may_leave(index: Node, size: Node) -> Node:
+    """Return a test of the sizes. A group's `h // n` needs a check only where `n` does not fit."""
+    if loads([index]) or not index.axes:
+        return TRUE
+    ranges = {along: (const(0), along.extent - 1) for along in index.axes}
+    return ~outcomes(in_range(index, size), ranges)[0]
 
 
 def _position(source: Node | None) -> Node:

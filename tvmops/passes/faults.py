@@ -15,14 +15,16 @@ from tvmops.runtime.faults import CHECKS, FIRST
 
 def reported(function: Function) -> Function:
     """Add the first fault as a result, in the form that runtime/faults.py reads."""
-    by_axes: dict[frozenset[Node], Node] = {}
+    codes: dict[tuple[frozenset[Node], Node], Node] = {}
     for check in function.checks:
         code = select(check.bad, (FIRST - check.number) - check.position * CHECKS, 0)
-        by_axes[code.axes] = maximum(by_axes[code.axes], code) if code.axes in by_axes else code
+        key = code.axes, check.possible
+        codes[key] = maximum(codes[key], code) if key in codes else code
     first = None
-    for code in by_axes.values():
+    for (_, possible), code in codes.items():
         for along in reversed(in_memory_order(code.axes, code)):
             code = reduce("amax", code, along)
+        code = select(possible, code, 0)
         first = code if first is None else maximum(first, code)
     if first is None:
         return function

@@ -3,21 +3,35 @@
 Each stage is computed in exactly one nest, so a sum has the same bits for all its readers. A
 reduction is local to a reader that loops over the same rows: it then stays in registers, unless a
 later nest needs it too. A product is local to the maps over its own axes, which are its epilogue.
-Every other stage is stored.
+A table is worked out again in each chain that reads it. Every other stage is stored.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
+from tvmops.ir.axes import either
 from tvmops.ir.function import FAULTS, Function, Stage
-from tvmops.ir.graph import Buffer, Node, axes_of, const, load, loads, rewriter, substitute, walk
+from tvmops.ir.graph import (
+    FALSE,
+    Buffer,
+    Node,
+    axes_of,
+    const,
+    load,
+    loads,
+    rewriter,
+    substitute,
+    walk,
+)
 from tvmops.ir.nest import Nest, Store
+from tvmops.passes.chains import adds, chained, one_pass
+from tvmops.passes.in_place import in_place
 from tvmops.passes.loop_order import LoopOrder
 from tvmops.passes.merge import merged_nest
-from tvmops.passes.oversized import with_unstored_products
-from tvmops.passes.residuals import forward_stages, with_demands
+from tvmops.passes.residuals import forward_stages, with_demands, with_idle_checks
+from tvmops.passes.tables import Family, families, is_a_layer
 
 
 class _Turn(IntEnum):
@@ -29,22 +43,35 @@ class _Turn(IntEnum):
     LOOPS = 3
     COLUMNS = 4
     NUMBER = 5
+    CHAIN = 6
 
 
 def nests(function: Function) -> list[Nest]:
     """Return nests that compute the function when they run in order."""
-    fusion = _Fusion(_without_copies(function))
-    found = with_unstored_products(list(fusion.nests()))
+    found = families(function)
+    sizes = {family.root: small for family in found if (small := is_a_layer(family)) is not FALSE}
+    if not sizes:
+        return _nests(function, found)
+    stored = ~either(~small for small in sizes.values())
+    plans = (stored, [family for family in found if family.root not in sizes]), (~stored, found)
+    return [replace(n, when=n.when & when) for when, own in plans for n in _nests(function, own)]
+
+
+def _nests(function: Function, unstored: Iterable[Family]) -> list[Nest]:
+    function, consumers = chained(function, unstored)
+    fusion = _Fusion(_without_copies(function, consumers), consumers)
+    found = with_idle_checks(in_place(list(fusion.nests()), fusion.dear))
     return with_demands([nest if nest.across else merged_nest(nest) for nest in found], fusion.dear)
 
 
-def _without_copies(function: Function) -> Function:
+def _without_copies(function: Function, consumers: Container[Stage]) -> Function:
     """Let a reduction write the result that would only copy it."""
     readers, stages = _readers(function), []
     for stage in function.stages:
         source = (
             function.definitions.get(stage.value.data.memory) if stage.value.op == "load" else None
         )
+        source = None if source in consumers else source
         copies = source and stage.value is source.element and source.axes == stage.axes
         if source and copies and source.kind == "reduce" and readers[source] == [stage]:
             stage = replace(stage, value=source.value)
@@ -62,10 +89,11 @@ def _readers(function: Function) -> dict[Stage, list[Stage]]:
 
 
 class _Fusion:
-    def __init__(self, function: Function) -> None:
-        self._order, self._readers = LoopOrder(function), _readers(function)
+    def __init__(self, function: Function, consumers: Mapping[Stage, Family]) -> None:
+        self._order, self._readers = LoopOrder(function, consumers), _readers(function)
+        self._consumers = consumers
         self._pending = dict.fromkeys(function.stages)
-        self._forward = forward_stages(function, self._order.products)
+        self._forward = forward_stages(function, {*self._order.products, *consumers})
         self.dear: set[Buffer] = set()  # What the nests of forward products have stored.
         self._sources: dict[Stage, list[Stage]] = defaultdict(list)
         self._local: dict[Stage, list[Stage]] = defaultdict(list)  # Those of a stage's sources.
@@ -125,17 +153,29 @@ class _Fusion:
         last: Nest | None = None
         while shapes := {s: shape for s, shape in self._ready().items() if s in stages}:
             first = min(shapes, key=lambda stage: (self._turn(stage, last), -len(shapes[stage])))
-            group = [stage for stage in shapes if self._joins(stage, first, shapes)]
-            nest = self._nest(group)
+            if first in self._consumers:
+                nest = self._chain(self._consumers[first], shapes, stages)
+            else:
+                nest = self._nest([stage for stage in shapes if self._joins(stage, first, shapes)])
             if last and self._turn(first, last) is _Turn.ON_THE_WAY:
                 last = _with_across(last, nest)
             if last:
                 yield last
-            if nest.kind == "scatter":
-                yield _zeros(first.buffer)
+            for store in nest.stores:
+                if nest.kind == "scatter" or (nest.pairs and adds(store.value, nest.pairs)):
+                    yield _zeros(store.buffer)
             last = nest
         if last:
             yield last
+
+    def _chain(self, family: Family, ready: Container[Stage], stages: set[Stage]) -> Nest:
+        own = [s for s in self._pending if s in stages and self._consumers.get(s) is family]
+        awaited = {
+            s: [source for source in self._sources[s] if source in self._pending] for s in own
+        }
+        waiting = {stage: sources for stage, sources in awaited.items() if sources}
+        group, pairs = one_pass([stage for stage in own if stage in ready], waiting, family.pairs)
+        return replace(self._nest(group), pairs=pairs, local=tuple(family.tables))
 
     def _ready(self) -> dict[Stage, tuple[Node, ...]]:
         """Return the stages that can be written now, each with its deepest loops."""
@@ -157,6 +197,8 @@ class _Fusion:
 
     def _turn(self, stage: Stage, last: Nest | None) -> _Turn:
         kind = self._order.kinds[stage]
+        if kind == "chain":
+            return _Turn.CHAIN
         if last and kind in ("totals", "columns") and _crosses(self._loops[stage], last):
             return _Turn.ON_THE_WAY
         if not stage.axes:
@@ -170,10 +212,15 @@ class _Fusion:
         if self._product(stage) or self._product(first):
             return self._product(stage) is self._product(first)
         kind, shape = self._order.kinds[first], shapes[first]
-        if self._order.kinds[stage] != kind or kind == "scatter":
+        if self._order.kinds[stage] != kind or kind == "scatter" or self._finish(stage, first):
             return stage is first
         of_a_row = kind == "loops" and len(shape) > 1 and shapes[stage] == stage.axes == shape[:-1]
         return of_a_row or shapes[stage] == shape
+
+    def _finish(self, *stages: Stage) -> bool:
+        """Tell whether any is a result that a chain might add up in place, if it is alone."""
+        sources = ((s, source) for s in stages if s.is_result for source in self._sources[s])
+        return any(b in self._consumers and self._readers[b] == [a] for a, b in sources)
 
     def _nest(self, roots: Sequence[Stage]) -> Nest:
         """Take these stages and their local sources out of those that are pending."""
@@ -192,7 +239,7 @@ class _Fusion:
                 done[stage.element] = value
             del self._pending[stage]
         written = {store.buffer for store in stores}
-        if kind == "product" and roots[0] in self._forward:
+        if kind in ("product", "chain") and roots[0] in self._forward:
             self.dear |= {buffer.memory for buffer in written}
         local = tuple(stage.buffer for stage in group if stage.buffer not in written)
         return Nest(tuple(stores), kind, local=local)
@@ -228,12 +275,13 @@ def still_needed(found: Sequence[Nest]) -> dict[Buffer, set[Buffer]]:
     An emitter reads the same element of a reusable input before it writes any result there.
     """
     later: set[Buffer] = set()
-    result = {}
+    result: dict[Buffer, set[Buffer]] = {}
     for nest in reversed(found):
         reads = loads(nest.values)
         for store in nest.stores:
             deepest = all(len(other.axes) <= len(store.axes) for other in nest.stores)
+            deepest &= nest.kind != "chain"
             unsafe = later | {r.data.memory for r in reads if r.args != store.axes or not deepest}
-            result[store.buffer.memory] = unsafe
+            result[store.buffer.memory] = unsafe | result.get(store.buffer.memory, set())
         later |= _read_by(nest.stores)
     return result

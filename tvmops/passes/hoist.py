@@ -7,6 +7,7 @@ from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Node, loads, substitute, walk
 from tvmops.ir.operations import OPERATIONS
 from tvmops.passes.loop_order import LoopOrder
+from tvmops.passes.tables import members
 
 _DEAR = OPERATIONS["exp"].cost
 
@@ -45,5 +46,8 @@ def hoisted(function: Function) -> Function:
         )
         return replace(stage, value=substitute(stage.value, {node: hold(node) for node in wanted}))
 
-    stages = [stage if stage.kind == "scatter" else rewritten(stage) for stage in function.stages]
+    fixed = members(function)
+    stages = [
+        s if s.kind == "scatter" or s.buffer in fixed else rewritten(s) for s in function.stages
+    ]
     return function.with_stages([*stages, *hold.stages])

@@ -1,5 +1,7 @@
 """Tells from a stage's loads which way its loops should run."""
 
+from collections.abc import Container
+
 from tvmops.ir.factors import is_product, spans
 from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Node
@@ -13,14 +15,16 @@ class LoopOrder:
     than that array, so they can always be stored.
     """
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, consumers: Container[Stage] = ()) -> None:
         self.kinds: dict[Stage, NestKind] = {}
         self.along_rows: set[Stage] = set()
         self.products: set[Stage] = set()
         unbounded = set()  # Such as a maximum over pairs, which may be larger than any input.
         for stage in function.stages:
             self.kinds[stage] = "scatter" if stage.kind == "scatter" else "loops"
-            if stage.kind != "reduce":
+            if stage in consumers:
+                self.kinds[stage] = "chain"
+            if stage.kind != "reduce" or stage in consumers:
                 continue
             along, loops = stage.loops[-1], frozenset(stage.loops)
             whole = [n for n in stage.loads if n.data.memory not in unbounded and spans(n, loops)]

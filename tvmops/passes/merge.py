@@ -9,6 +9,7 @@ from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Buffer, Node, Stride, apply, axis, load, maximum, reduce, rewriter, walk
 from tvmops.ir.nest import Nest, Store
 from tvmops.ir.operations import INSIDE
+from tvmops.passes.tables import members
 
 
 class _Merger:
@@ -65,6 +66,7 @@ def _joined(outer: Stride, inner: Stride, size: Node) -> Stride:
 def merged_reductions(function: Function) -> Function:
     """Make one reduction of two along neighbouring axes, and merge those axes in every stage."""
     products = {stage.buffer for stage in function.stages if is_product(stage.value)}
+    products |= members(function)
     while chains := _chains(function, products):
         first, inner = next(iter(chains.items()))
         taken = {own for stage in function.stages for own in stage.loops}
@@ -115,7 +117,7 @@ def merged_nest(nest: Nest) -> Nest:
     pair, reductions = stores[0].axes[:2], [node for node in nodes if node.is_reduction]
     deep = reductions or any(len(store.axes) > 2 for store in stores)
     shared = len(pair) == 2 and all(store.axes[:2] == pair for store in stores)
-    if nest.kind in ("scatter", "product") or not (
+    if nest.kind in ("scatter", "product", "chain") or not (
         deep and shared and all(n.axes >= set(pair) for n in reductions)
     ):
         return nest

@@ -8,10 +8,12 @@ from tvmops.ir.function import Check, Function, Stage
 from tvmops.ir.graph import Buffer, reduce
 from tvmops.ir.verifier import verify
 from tvmops.passes import bounds, faults
+from tvmops.passes.consumers import pair_gathers, shaped_consumers
 from tvmops.passes.hoist import hoisted
 from tvmops.passes.inline import inlined
 from tvmops.passes.merge import merged_reductions
 from tvmops.passes.products import gathered_products
+from tvmops.passes.separate import separated
 from tvmops.passes.simplify import simplified
 from tvmops.transforms.adjoint import Adjoint
 from tvmops.transforms.vjp import vjp
@@ -41,6 +43,10 @@ def _bounds(function: Function, goal: Goal) -> Function:
     return replace(function, checks=goal.checks)
 
 
+def _vjp(function: Function, goal: Goal) -> Function:
+    return vjp(function, goal.seeds, goal.gradients, goal.real, pair_gathers(function))
+
+
 def _total(function: Function, goal: Goal) -> Function:
     if goal.total is None:
         return function
@@ -63,12 +69,14 @@ PASSES: dict[str, Callable[[Function, Goal], Function]] = {
     "inline": lambda function, goal: inlined(function, marks=goal.checks is None),
     "bounds": _bounds,
     "simplify": lambda function, goal: simplified(function),
-    "vjp": lambda function, goal: vjp(function, goal.seeds, goal.gradients, goal.real),
+    "separate": lambda function, goal: separated(function),
+    "vjp": _vjp,
     "faults": lambda function, goal: (faults.reported if goal.waits else faults.poisoned)(function),
     "total": _total,
     "inline again": lambda function, goal: inlined(function),
     "round once": _round_once,
     "gather products": lambda function, goal: gathered_products(function),
+    "shape consumers": lambda function, goal: shaped_consumers(function),
     "merge reductions": lambda function, goal: merged_reductions(function),
     "hoist": lambda function, goal: hoisted(function),
 }

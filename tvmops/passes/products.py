@@ -11,8 +11,10 @@ from tvmops.ir.factors import (
     is_for_zero,
     is_masked,
     is_product,
+    is_proportional,
     sides,
     spans,
+    summed_over,
     unnested,
 )
 from tvmops.ir.function import Function, Stage
@@ -24,10 +26,8 @@ from tvmops.ir.graph import (
     axis,
     const,
     loads,
-    reduce,
     select,
     substitute,
-    walk,
 )
 from tvmops.ir.operations import NONZERO
 from tvmops.runtime.dtypes import BOOL
@@ -60,7 +60,7 @@ def _joined(outer: Stage, read: Node, inner: Stage) -> Stage | None:
         return None
     body, along = outer.value.args
     body = substitute(body, {apply(NONZERO, read): TRUE})  # Each term has its own test.
-    if read.axes != set(outer.loops) or not _is_proportional(body, read):
+    if read.axes != set(outer.loops) or not is_proportional(body, read):
         return None
     term, summed = unnested(inner.value)
     varying, constant, _ = _apart(term, frozenset(summed))
@@ -74,17 +74,7 @@ def _joined(outer: Stage, read: Node, inner: Stage) -> Stage | None:
     term = substitute(body, {read: rename(term, meanings)})
     if was_tiled and not sides(_apart(term, frozenset((along, *new)))[0], outer.axes):
         return None
-    return replace(outer, value=_summed(term, (along, *new)))
-
-
-def _is_proportional(node: Node, read: Node) -> bool:
-    while node is not read:
-        holding = [place for place, arg in enumerate(node.args) if read in walk([arg])]
-        allowed = {"mul": ([0], [1]), "div": ([0],)}.get(node.op, ([1],) * is_masked(node))
-        if holding not in allowed:
-            return False
-        node = node.args[holding[0]]
-    return True
+    return replace(outer, value=summed_over(term, (along, *new)))
 
 
 def _factored(stage: Stage, hold: Holder) -> Stage | None:
@@ -95,7 +85,7 @@ def _factored(stage: Stage, hold: Holder) -> Stage | None:
     varying, constant, counts = _apart(term, frozenset(summed))
     if not sides(varying, stage.axes):
         return None
-    total = hold(_summed(varying, summed))
+    total = hold(summed_over(varying, summed))
     # A sum of no terms is 0, even beside an infinite factor.
     if any(factor.dtype == BOOL for factor in factors(varying)):
         counts &= apply(NONZERO, total)
@@ -134,7 +124,7 @@ def _distributed(stage: Stage, hold: Holder) -> Stage:
 
     def apart(node: Node) -> Node | None:
         if node.axes >= set(summed) and sides(node, stage.axes):
-            return _summed(node, summed)
+            return summed_over(node, summed)
         parts = [apart(arg) for arg in node.args] if node.op in ("add", "sub") else [None]
         known = [part for part in parts if part is not None]
         if len(known) < len(parts):
@@ -143,9 +133,3 @@ def _distributed(stage: Stage, hold: Holder) -> Stage:
 
     value = apart(term) if is_product(stage.value) else None
     return stage if value is None else replace(stage, value=value)
-
-
-def _summed(term: Node, axes: tuple[Node, ...]) -> Node:
-    for along in reversed(axes):
-        term = reduce("sum", term, along)
-    return term

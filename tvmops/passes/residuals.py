@@ -5,11 +5,13 @@ round. What a forward product stores for the gradients is a residual, which the 
 """
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
+from tvmops.ir.axes import either
+from tvmops.ir.factors import is_masked
 from tvmops.ir.function import FAULTS, Function, Stage
-from tvmops.ir.graph import Buffer, loads
+from tvmops.ir.graph import FALSE, TRUE, Buffer, Node, loads
 from tvmops.ir.nest import Nest
 from tvmops.runtime.parameters import COMPUTES_RESIDUALS
 from tvmops.runtime.signature import GRADIENT, UPSTREAM
@@ -45,6 +47,38 @@ def with_demands(nests: Sequence[Nest], dear: Container[Buffer]) -> list[Nest]:
     return found[::-1]
 
 
-def residuals_of(nests: Sequence[Nest]) -> list[Buffer]:
-    """List the residuals in the order of their parameters."""
-    return list(dict.fromkeys(buffer for nest in nests for buffer in nest.residuals))
+def with_idle_checks(nests: Sequence[Nest]) -> list[Nest]:
+    """Skip the nests that only a check needs, at the sizes at which it cannot fail."""
+    needs: dict[Buffer, Node] = defaultdict(lambda: FALSE)
+    found = []
+    for nest in reversed(nests):
+        stores = (*nest.stores, *nest.across)
+        own = (store.buffer.memory for store in stores)
+        when = either(needs[b] if b.temporary and b.name != FAULTS else TRUE for b in own)
+        for store in stores:
+            for test, part in (
+                _codes(store.value) if store.buffer.name == FAULTS else [(when, store.value)]
+            ):
+                for read in loads([part]):
+                    needs[read.data.memory] |= test
+        found.append(replace(nest, when=nest.when & when))
+    return found[::-1]
+
+
+def _codes(report: Node) -> Iterator[tuple[Node, Node]]:
+    if report.op == "max":
+        for arg in report.args:
+            yield from _codes(arg)
+    elif is_masked(report) and not loads(report.args[:1]):
+        yield report.args[0], report.args[1]
+    else:
+        yield TRUE, report
+
+
+def residuals_of(nests: Sequence[Nest]) -> dict[Buffer, Node]:
+    """Return the residuals in the order of their parameters, each with the sizes that need it."""
+    found = {buffer: FALSE for nest in nests for buffer in nest.residuals}
+    for nest in nests:
+        for buffer in found.keys() & {store.buffer.memory for store in nest.stores}:
+            found[buffer] |= nest.when
+    return found

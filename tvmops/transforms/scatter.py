@@ -45,7 +45,7 @@ def scattered(
     for indices, case in _cases(read.args, adjoint, hold):
         inversion = _Inversion(dict(zip(targets, indices, strict=True)), case, read.axes, hold)
         if (part := inversion.solved(dtype)) is None:
-            return [_by_scatter(read, adjoint, targets, dtype, hold)]
+            return [by_scatter(read, adjoint, targets, dtype, hold)]
         parts.append(part)
     return parts
 
@@ -68,7 +68,7 @@ def _cases(
         yield from _cases(tuple(rename(index, {choice: value}) for index in indices), case, hold)
 
 
-def _by_scatter(
+def by_scatter(
     read: Node, adjoint: Adjoint, targets: tuple[Node, ...], dtype: str, hold: Holder
 ) -> Adjoint:
     """The sum is in float64, since any number of terms may meet in one element."""

@@ -4,11 +4,12 @@ In a softmax that gradient is 0, but only as a sum of terms that cancel, which w
 The proof follows what each node does when the maximum alone rises by d.
 """
 
+import math
 from dataclasses import dataclass
 
 from tvmops.ir.function import Function
 from tvmops.ir.graph import Node, const, walk
-from tvmops.ir.operations import MAX_SHIFTED
+from tvmops.ir.operations import COMPARISONS, MAX_SHIFTED, NONZERO
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,27 @@ class _Response:
 _NONE = _Response(False, 0)
 
 
-def cancels(peak: Node, function: Function) -> bool:
+def cancelling(function: Function) -> set[Node]:
+    """Return the maxima that cancel, and the functions of one that are subtracted in its place."""
+    nodes = walk(stage.value for stage in function.stages)
+    raised: set[Node] = set()
+    for node in nodes:
+        if node.op == "amax" or (not node.is_reduction and not raised.isdisjoint(node.args)):
+            raised.add(node)
+    subtracted = {node.args[1] for node in nodes if node.op == "sub"}
+    found = {stage.value for stage in function.stages if stage.buffer in function.levels}
+    for node in reversed(nodes):
+        level = node.op in ("max", "select") and node in raised and node in subtracted
+        if "float" in node.dtype and (level or node.op == "amax") and node not in found:
+            found |= {node} if _cancels(node, function, found) else set()
+    return found
+
+
+def _cancels(peak: Node, function: Function, fixed: set[Node]) -> bool:
     """Tell whether the results are the same function of the inputs for any value of `peak`."""
-    responses: dict[Node, _Response | None] = {peak: _Response(False, 1)}
-    for node in walk((stage.value for stage in function.stages), {peak}):
+    responses: dict[Node, _Response | None] = dict.fromkeys(fixed, _NONE)
+    responses[peak] = _Response(False, 1)
+    for node in walk((stage.value for stage in function.stages), {peak, *fixed}):
         found = [responses[arg] for arg in node.args]
         if node.op == "load" and (stage := function.definitions.get(node.data)):
             found.append(_NONE if responses[stage.value] is _NONE else None)
@@ -50,8 +68,16 @@ def cancels(peak: Node, function: Function) -> bool:
 
 def _respond(node: Node, a: _Response, b: _Response = _NONE, *rest: _Response) -> _Response | None:
     op = node.op
-    if op == MAX_SHIFTED:
+    if op == MAX_SHIFTED or (op == "abs" and a.scales):
         return a
+    if op == NONZERO:
+        return _NONE if a.scales else None
+    if op in COMPARISONS:  # No shift or positive factor takes a value past infinity, or past 0.
+        moving, limit = (a, node.args[1]) if b is _NONE else (b, node.args[0])
+        fixed = limit.op == "const" and (
+            math.isinf(limit.data) or (moving.scales and not limit.data)
+        )
+        return _NONE if fixed else None
     if op == "exp" and not a.scales:
         return _Response(True, a.count, a.factors)
     if op == "log" and a.scales:

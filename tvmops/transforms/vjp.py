@@ -6,7 +6,7 @@ user, which is a broadcast, its adjoint is summed over the others.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
 from tvmops.errors import NoGradientError
@@ -28,8 +28,8 @@ from tvmops.ir.graph import (
 from tvmops.ir.operations import NONZERO
 from tvmops.transforms.adjoint import Adjoint, added, chained
 from tvmops.transforms.derivatives import DERIVATIVES
-from tvmops.transforms.scatter import scattered
-from tvmops.transforms.shifts import cancels
+from tvmops.transforms.scatter import by_scatter, scattered
+from tvmops.transforms.shifts import cancelling
 from tvmops.transforms.singularities import Singularities
 
 
@@ -38,14 +38,16 @@ def vjp(
     seeds: Mapping[Buffer, Adjoint],
     gradients: Mapping[Buffer, Buffer],
     real: str,
+    gathers: Container[Node] = (),
 ) -> Function:
     """Return the function with one more result for each input in `gradients`.
 
-    `seeds` are the results' adjoints, over their own axes. `real` is the compute type.
+    `seeds` are the results' adjoints, over their own axes. `real` is the compute type. The
+    loads in `gathers` take a scatter even where their indices could be inverted.
     """
     if not gradients:
         return replace(function, custom_gradients=()).with_stages(function.stages)
-    sweep = _Sweep(expanded(function), seeds, gradients, real)
+    sweep = _Sweep(expanded(function), seeds, gradients, real, gathers)
     stages = sweep.run()
     for source, target in gradients.items():
         stages.append(Stage(target, axes_of(source.shape), sweep.adjoint_of(source)))
@@ -61,7 +63,9 @@ class _Sweep:
         seeds: Mapping[Buffer, Adjoint],
         inputs: Mapping[Buffer, Buffer],
         real: str,
+        gathers: Container[Node],
     ) -> None:
+        self._gathers, self._levels = gathers, cancelling(function)
         self.function, self.hold, self._real = function, Holder(function), real
         self._customs = {out: c for c in function.custom_gradients for out in c.outputs}
         self._delivered: set[CustomGradient] = set()
@@ -84,7 +88,7 @@ class _Sweep:
     def _moves(self, node: Node) -> bool:
         sources = [node.data] if node.op == "load" else node.args
         moves = "float" in node.dtype and not self._active.isdisjoint(sources)
-        return moves and not (node.op == "amax" and cancels(node, self.function))
+        return moves and node not in self._levels
 
     def run(self) -> list[Stage]:
         """Return the function's stages, with the upstreams of hand-written gradients defined."""
@@ -133,7 +137,8 @@ class _Sweep:
 
     def _pass_on(self, node: Node, adjoint: Adjoint) -> None:
         if node.op == "load":
-            parts = scattered(node, adjoint, self._axes(node.data), node.dtype, self.hold)
+            given = node, adjoint, self._axes(node.data), node.dtype, self.hold
+            parts = [by_scatter(*given)] if node in self._gathers else scattered(*given)
             self._arriving[node.data] += parts
             return
         for operand, axes, (test, *factors) in _slopes(node):

@@ -27,20 +27,15 @@ from tvmops.schedules.cpu.matrix_unit import SIDE
 from tvmops.schedules.cpu.product.blocking import Blocking, blocking
 from tvmops.schedules.cpu.product.boxes import Block, Matrix, rounded_up, spacing
 from tvmops.schedules.cpu.product.direct import axpy, dots
-from tvmops.schedules.cpu.product.microkernel import Microkernel
+from tvmops.schedules.cpu.product.microkernel import microkernel_for
 from tvmops.schedules.cpu.product.tiles import Tiles, tiles
 from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.emitter import Variable
 
-_MOST_ROWS = 12  # Each row of a tile takes an address register.
-
 
 def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
     c = contraction(nest)
-    vectors = knobs.get("vectors", machine.registers // 8)
-    # Beside its sums, a tile holds one row of the right panel and one number of the left.
-    rows = min((machine.registers - vectors - 1) // vectors, _MOST_ROWS)
-    microkernel = Microkernel(c.total.dtype, machine.lanes, rows, vectors, knobs.get("depth", 384))
+    microkernel = microkernel_for(c.total.dtype, machine, knobs)
     b = blocking(c, microkernel, knobs)
     body = _Task(c, b, tiles(c, b, microkernel, machine.matrix_unit))
     terms = minimum(times(axis.extent for axis in c.summed), 2**20)

@@ -19,9 +19,11 @@ from tvmops.ir.graph import (
 )
 from tvmops.ir.indexing import unravelled
 from tvmops.runtime.dtypes import item_size
-from tvmops.schedules.cpu.emitter import CACHE_LINE, CpuEmitter, planned
+from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter, planned
 from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.memory import address_of
+
+_ONE = const(1)
 
 
 def rounded_up(count: Node, multiple: Operand) -> Node:
@@ -35,6 +37,10 @@ class Box:
     axes: tuple[Node, ...]
     starts: tuple[Node, ...]
     lengths: tuple[Node, ...]
+
+    @staticmethod
+    def of(axis: Node) -> "Box":
+        return Box((axis,), (const(0),), (axis.extent,))
 
     @property
     def size(self) -> Node:
@@ -135,12 +141,17 @@ class Matrix:
     buffer: Buffer
     start: Node
     spacing: Node
+    step: Node = _ONE  # Between its columns.
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.buffer, self.start, self.step, self.spacing)
 
     def at(self, row: Operand, column: Operand = 0) -> Node:
-        return self.start + self.spacing * row + column
+        return self.start + self.spacing * row + self.step * column
 
     def part(self, row: Operand, column: Operand) -> "Matrix":
-        return Matrix(self.buffer, self.at(row, column), self.spacing)
+        return Matrix(self.buffer, self.at(row, column), self.spacing, self.step)
 
     def address(self, row: Operand = 0, column: Operand = 0) -> Node:
         return address_of(self.buffer) + self.at(row, column) * item_size(self.buffer.dtype)
@@ -153,6 +164,13 @@ def spacing(columns: Node, dtype: str) -> Node:
     """
     line = CACHE_LINE // item_size(dtype)
     return (apply("floordiv", columns + (2 * line - 1), 2 * line) * 2 + 1) * line
+
+
+def panel(name: str, dtype: str, rows: Node, columns: Node, owners: Node = THREADS) -> Matrix:
+    """Return a matrix for each thread."""
+    apart = spacing(columns, dtype)
+    buffer = Buffer(name, dtype, (owners, rows * apart), temporary=True, scratch=True)
+    return Matrix(buffer, THREAD * planned(rows * apart), planned(apart))
 
 
 def words_of(*matrices: Matrix) -> list[Node]:

@@ -17,7 +17,7 @@ def dots(emit: CpuEmitter, block: Block, term: Node, lanes: int) -> None:
             for box in block.rows, block.columns:
                 fetch_ahead(emit, term, box, 1)
             old = total.get()
-            total.set(select(emit.span.fresh(), _added(term, old), old))
+            total.set(select(emit.span.fresh(), added(term, old), old))
         old = select(block.fresh, 0, emit.read(sums.buffer, sums.at(row, column)))
         emit.write(sums.buffer, sums.at(row, column), old + emit.fold("add", total.get()), 1)
 
@@ -36,10 +36,10 @@ def axpy(emit: CpuEmitter, block: Block, term: Node, lanes: int) -> None:
     ):
         fetch_ahead(emit, term, block.summed, 2)
         old = emit.read(sums.buffer, sums.at(row, column), lanes)
-        emit.write(sums.buffer, sums.at(row, column), _added(term, old), lanes)
+        emit.write(sums.buffer, sums.at(row, column), added(term, old), lanes)
 
 
-def _added(term: Node, total: Node) -> Node:
+def added(term: Node, total: Node) -> Node:
     if is_masked(term):
-        return select(term.args[0], _added(term.args[1], total), total)
+        return select(term.args[0], added(term.args[1], total), total)
     return apply("fma", *term.args, total) if term.op == "mul" else total + term

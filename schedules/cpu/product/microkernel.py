@@ -2,18 +2,19 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tvmops.ir.graph import Node, apply, bits_as, ceil_div, const, intern, select
-from tvmops.runtime.dtypes import item_size
+from tvmops.ir.graph import Node, apply, bits_as, cast, ceil_div, const, intern, select
+from tvmops.runtime.dtypes import INDEX, item_size
+from tvmops.schedules.contraction import ABSENT
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.product.boxes import Matrix, matrices_at, spacing, words_of
+from tvmops.schedules.cpu.schedule import Machine
 from tvmops.schedules.emitter import Variable
 
-# How a panel holds an element that its side's mask leaves out. Every other zero is packed as 0.0.
-ABSENT = -0.0
 _UNROLL = 4  # Only for the largest tile, which does nearly all the work.
+_MOST_ROWS = 12  # Each row of a tile takes an address register.
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,28 @@ class Microkernel:
     lanes: int
     rows: int
     vectors: int
-    depth: int  # The most terms in a call. The left's rows are then a constant distance apart.
+    depth: int  # The most terms in a call. The left's rows are then a constant distance apart,
+    strided: bool = False  # unless this lets it lie in any way.
+
+    def call(
+        self,
+        emit: CpuEmitter,
+        left: Matrix,
+        right: Matrix,
+        sums: Matrix,
+        sizes: Sequence[Node],
+        fresh: Node,
+        masked: bool,
+    ) -> None:
+        """`sizes` are the rows, columns and depth. Sums that are `fresh` hold nothing yet."""
+        flags = cast(fresh, INDEX), const(masked)
+        emit.call(self, *words_of(left, right, sums), left.step, *sizes, *flags)
 
     def __call__(self, emit: CpuEmitter, *words: Node) -> None:
-        """Take the three matrices, the three sizes, and the flags `fresh` and `masked`."""
         left, right, sums = matrices_at(emit, words[:6], self.dtype)
-        left = replace(left, spacing=spacing(const(self.depth), self.dtype))
-        rows, columns, depth, fresh, masked = words[6:]
+        step, rows, columns, depth, fresh, masked = words[6:]
+        packed = replace(left, spacing=spacing(const(self.depth), self.dtype))
+        left = replace(left, step=step) if self.strided else packed
         with emit.when(columns % self.lanes > 0), emit.loop(depth) as k:
             emit.write(right.buffer, right.at(k, columns), const(0, self.dtype), self.lanes)
         for height, top in runs(emit, rows, self.rows):
@@ -45,9 +61,8 @@ class Microkernel:
                 spoilt = (masked > 0) & apply("any", apply("isnan", together))
                 with emit.when(spoilt):
                     careful = _Careful(self.dtype, self.lanes)
-                    emit.call(
-                        careful, *words_of(a, b, c), const(height), const(width), depth, fresh
-                    )
+                    sizes = const(height), const(width), depth
+                    emit.call(careful, *words_of(a, b, c), a.step, *sizes, fresh)
                 for adding in False, True:
                     with emit.when(~spoilt & fresh.equals(int(not adding))):
                         for place, value in tile.items():
@@ -79,6 +94,13 @@ class Microkernel:
         return {c.at(i, j * lanes): tile[i][j].get() for i in range(height) for j in range(width)}
 
 
+def microkernel_for(dtype: str, machine: Machine, knobs: Mapping[str, int]) -> Microkernel:
+    vectors = knobs.get("vectors", machine.registers // 8)
+    # Beside its sums, a tile holds one row of the right panel and one number of the left.
+    rows = min((machine.registers - vectors - 1) // vectors, _MOST_ROWS)
+    return Microkernel(dtype, machine.lanes, rows, vectors, knobs.get("depth", 384))
+
+
 def _steps(emit: CpuEmitter, count: Node, unroll: int) -> Iterator[Node]:
     """Yield a loop's counter for each copy of its body."""
     with emit.loop(count // unroll, "k") as turn:
@@ -106,7 +128,8 @@ class _Careful:
 
     def __call__(self, emit: CpuEmitter, *words: Node) -> None:
         a, b, c = matrices_at(emit, words[:6], self.dtype)
-        (height, width, depth, fresh), lanes = words[6:], self.lanes
+        (step, height, width, depth, fresh), lanes = words[6:], self.lanes
+        a = replace(a, step=step)
         integer = f"int{8 * item_size(self.dtype)}"
         absent = bits_as(const(ABSENT, self.dtype), integer)
         with emit.loop(height) as i, emit.loop(width) as j:

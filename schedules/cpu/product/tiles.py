@@ -7,10 +7,10 @@ gather, or a test of padding.
 from dataclasses import dataclass
 
 from tvmops.ir.factors import is_masked
-from tvmops.ir.graph import FALSE, Buffer, Node, cast, const, maximum, select
+from tvmops.ir.graph import FALSE, TRUE, Node, cast, const, maximum, select
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.contraction import Contraction, Side
-from tvmops.schedules.cpu.emitter import THREAD, THREADS, CpuEmitter, planned
+from tvmops.schedules.cpu.emitter import THREADS, CpuEmitter
 from tvmops.schedules.cpu.matrix_unit import SIDE, MatrixUnit
 from tvmops.schedules.cpu.product.blocking import Blocking
 from tvmops.schedules.cpu.product.boxes import (
@@ -18,23 +18,45 @@ from tvmops.schedules.cpu.product.boxes import (
     Box,
     Matrix,
     fetch_ahead,
+    panel,
     rounded_up,
-    spacing,
     windowed,
     words_of,
 )
-from tvmops.schedules.cpu.product.microkernel import ABSENT, Microkernel, Transposition
+from tvmops.schedules.cpu.product.microkernel import Microkernel, Transposition
 from tvmops.schedules.cpu.product.paired import TERMS, PairedMicrokernel, pair_left
 
 _AHEAD = 8  # Rows. A box's are too short for the processor to fetch them ahead by itself.
 
 
-def panel(name: str, dtype: str, rows: Node, columns: Node, used: Node) -> Matrix:
-    """Return a matrix for each thread. A square may reach past its last row."""
-    apart = spacing(columns, dtype)
-    size = rounded_up(rows, TERMS) * apart
-    buffer = Buffer(name, dtype, (select(used, THREADS, 0), size), temporary=True, scratch=True)
-    return Matrix(buffer, THREAD * planned(size), planned(apart))
+def padded_panel(name: str, dtype: str, rows: Node, columns: Node, used: Node = TRUE) -> Matrix:
+    """Return a panel in which a square may reach past the last row."""
+    return panel(name, dtype, rounded_up(rows, TERMS), columns, select(used, THREADS, 0))
+
+
+def pack(
+    emit: CpuEmitter,
+    value: Node,
+    down: Box,
+    across: Box,
+    to: Matrix,
+    strip: Matrix,
+    lanes: int,
+    along: Node | None,
+) -> None:
+    """Write a node's values into a panel. Those `along` its columns go through `strip`."""
+    if along is not down.axes[-1]:
+        with down.points(emit) as row, across.vectors(emit, lanes, _tested(value, across)) as place:
+            fetch_ahead(emit, value, down, _AHEAD)
+            emit.write(to.buffer, to.at(row, place), value, lanes)
+        return
+    with across.points(emit) as column:
+        with down.vectors(emit, lanes, _tested(value, down)) as place:
+            fetch_ahead(emit, value, across, _AHEAD)
+            emit.write(strip.buffer, strip.at(column % lanes, place), value, lanes)
+        with emit.when((column % lanes).equals(lanes - 1) | column.equals(across.size - 1)):
+            matrices = words_of(strip, to.part(0, column - column % lanes))
+            emit.call(Transposition(value.dtype, lanes), *matrices, down.size)
 
 
 @dataclass(frozen=True)
@@ -64,27 +86,12 @@ class Tiles:
                 spare = words_of(self.strip)
                 emit.call(PairedMicrokernel(self.unit), *matrices, *spare, *sizes, fresh)
         with emit.when(~paired):
-            emit.call(self.microkernel, *matrices, *sizes, fresh, const(self.contraction.masked))
+            given = self.left, self.right, block.sums, sizes, block.fresh
+            self.microkernel.call(emit, *given, self.contraction.masked)
 
     def _pack(self, emit: CpuEmitter, side: Side, down: Box, across: Box, to: Matrix) -> None:
-        value, lanes = side.value, self.microkernel.lanes
-        if self.contraction.masked:
-            value = select(side.mask, value + 0, ABSENT)
-        if side.along is not down.axes[-1]:
-            with (
-                down.points(emit) as row,
-                across.vectors(emit, lanes, _tested(value, across)) as place,
-            ):
-                fetch_ahead(emit, value, down, _AHEAD)
-                emit.write(to.buffer, to.at(row, place), value, lanes)
-            return
-        with across.points(emit) as column:
-            with down.vectors(emit, lanes, _tested(value, down)) as place:
-                fetch_ahead(emit, value, across, _AHEAD)
-                emit.write(self.strip.buffer, self.strip.at(column % lanes, place), value, lanes)
-            with emit.when((column % lanes).equals(lanes - 1) | column.equals(across.size - 1)):
-                matrices = words_of(self.strip, to.part(0, column - column % lanes))
-                emit.call(Transposition(value.dtype, lanes), *matrices, down.size)
+        value = side.marked if self.contraction.masked else side.value
+        pack(emit, value, down, across, to, self.strip, self.microkernel.lanes, side.along)
 
 
 def tiles(
@@ -98,9 +105,9 @@ def tiles(
     return Tiles(
         c,
         microkernel,
-        panel("@left", dtype, rows, const(microkernel.depth), used),
-        panel("@right", dtype, depth, columns, used),
-        panel("@strip", dtype, const(SIDE), maximum(rows, depth), used),
+        padded_panel("@left", dtype, rows, const(microkernel.depth), used),
+        padded_panel("@right", dtype, depth, columns, used),
+        padded_panel("@strip", dtype, const(SIDE), maximum(rows, depth), used),
         unit if suits else None,
     )
 
