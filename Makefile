@@ -9,6 +9,7 @@ LOSS := softmax_with_cross_entropy
 DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 STAGED := add_norm swiglu rope stencil group_norm adamw
 PRODUCTS := product batched linear_gelu gated_mlp int8_linear conv2d transposed causal_depthwise
+FUSED = causal grouped unmasked local packed sigmoid focal_head kernel_sum
 # A third worker keeps two cores busy while a test waits for a server or for another's compile.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
@@ -46,6 +47,8 @@ bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench $(addprefix benchmarks/declared.py:,$(DECLARED))
 	$(BIN)/tvmops bench $(addprefix benchmarks/stages.py:,$(STAGED))
 	$(BIN)/tvmops bench $(addprefix benchmarks/products.py:,$(PRODUCTS))
+	$(BIN)/tvmops bench $(addprefix benchmarks/fusion.py:,$(FUSED))
+	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/training.py
 

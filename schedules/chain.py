@@ -127,9 +127,9 @@ class Chain:
 
 
 def _is(index: Node, along: Node) -> Node:
-    if index.op == "select" and not index.args[0].axes and not loads(index.args[:1]):
-        test, a, b = index.args
-        return (test & _is(a, along)) | (~test & _is(b, along))
+    """Return the test that an index is the axis itself. A clamp makes a size of 1 broadcast."""
+    if index.op == "min" and index.args[0] is along and not loads(index.args[1:]):
+        return FALSE if index.args[1].axes else index.args[1] >= along.extent - 1
     return TRUE if index is along else FALSE
 
 

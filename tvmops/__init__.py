@@ -15,9 +15,12 @@ from tvmops.frontend.parameters import Static
 from tvmops.frontend.transform import transform
 from tvmops.integrations.cupy import CuPy as _CuPy
 from tvmops.integrations.torch.library import PyTorch as _PyTorch
+from tvmops.ops.attention import attention
 from tvmops.ops.clip import clip
 from tvmops.ops.cross_entropy_from_probs import cross_entropy_from_probs
 from tvmops.ops.label_smooth import label_smooth
+from tvmops.ops.linear_distillation import linear_distillation
+from tvmops.ops.linear_log_probs import linear_log_probs
 from tvmops.ops.log_softmax import log_softmax
 from tvmops.ops.prelu import prelu
 from tvmops.ops.scale import scale
@@ -41,6 +44,7 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "__version__",
+    "attention",
     "check_grad",
     "check_operator",
     "clip",
@@ -48,6 +52,8 @@ __all__ = [
     "get_num_threads",
     "label_smooth",
     "linear_cross_entropy",
+    "linear_distillation",
+    "linear_log_probs",
     "load",
     "log_softmax",
     "operator",

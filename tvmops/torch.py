@@ -1,4 +1,4 @@
-"""Drop-in replacements for PyTorch's cross-entropy, and the same loss fused with a linear layer."""
+"""Drop-in replacements for PyTorch's cross-entropy and attention, and the loss of a linear head."""
 
 from typing import Any
 
@@ -17,8 +17,14 @@ except ModuleNotFoundError:
 
 from tvmops.integrations.torch.autograd import call
 from tvmops.integrations.torch.custom_ops import custom_ops
+from tvmops.integrations.torch.sdpa import scaled_dot_product_attention
 
-__all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "cross_entropy"]
+__all__ = [
+    "CrossEntropyLoss",
+    "LinearCrossEntropyLoss",
+    "cross_entropy",
+    "scaled_dot_product_attention",
+]
 
 
 def cross_entropy(

@@ -4,9 +4,11 @@ import contextlib
 import errno
 import functools
 import hashlib
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +18,8 @@ from tvmops.codegen.compilers import compile_all
 from tvmops.codegen.jobs import Job, Source, Traced, link
 from tvmops.codegen.toolchain import work_folder
 from tvmops.errors import UnavailableError
+from tvmops.runtime import fields
+from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run
 from tvmops.runtime.cuda.kernel import CudaKernel
 from tvmops.runtime.library import CpuKernel, open_library
@@ -47,6 +51,18 @@ def cuda_kernel(operator: Source, variant: Variant, gpu: Gpu) -> CudaKernel:
     job = Job(operator, variant, gpu.target)
     data = module(job.name, f"{_key(job)}.zip", functools.partial(_compile, job), Path.read_bytes)
     return CudaKernel(data[:-_DIGEST_BYTES], job.symbol, job.served, gpu)
+
+
+@functools.cache
+def spec(operator: Source, variant: Variant, waits: bool) -> CallSpec:
+    """Return what tracing a built-in tells of a variant."""
+
+    def trace(path: Path) -> None:
+        path.write_text(json.dumps(asdict(operator._program(variant, waits).spec)))
+
+    job = Job(operator, variant, f"spec {waits}")
+    data = module(job.name, f"{_key(job)}.json", trace, Path.read_bytes)
+    return fields.read(CallSpec, json.loads(data[:-_DIGEST_BYTES]), "the spec")
 
 
 def module(subject: str, key: str, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:

@@ -16,9 +16,9 @@ from tvmops.errors import UnavailableError
 LARGEST_BYTES = 256 << 20  # Some thousands of kernels.
 ABANDONED_SECONDS = 3600  # A lock or a partial file of this age is a killed process's.
 _SUBJECT_LETTERS = 40  # At four bytes each, a name stays within a file system's 255.
-_MODULE_SUFFIXES = (".so", ".zip")
+_MODULE_SUFFIXES = (".so", ".zip", ".json")
 # The folder may be one that holds the user's other files too.
-_OWN_NAME = re.compile(r"tvmops-.+-[0-9a-f]{32}\.(so|zip|lock)")
+_OWN_NAME = re.compile(r"tvmops-.+-[0-9a-f]{32}\.(so|zip|json|lock)")
 
 
 def location() -> Path:

@@ -36,6 +36,7 @@ PEERS = (
     Contender("torch THP", "torch_peer:eager", "torch", "torch", _HUGE_PAGES),
     Contender("torch.compile", "torch_peer:compiled", "torch", "torch", _SMALL_PAGES),
     Contender("torch.compile THP", "torch_peer:compiled", "torch", "torch", _HUGE_PAGES),
+    Contender("torch fused", "torch_peer:fused", "torch", "fused", _HUGE_PAGES),
     Contender("jax.jit", "jax_peer:prepare", "jax", "jax", {"JAX_PLATFORMS": "cpu"}),
     Contender("NumPy", "numpy_peer:prepare", form="numpy"),
     STOCK,

@@ -20,6 +20,11 @@ def compiled(task: Task) -> TimedCall:
     return _prepare(task, compile_afresh)
 
 
+def fused(task: Task) -> TimedCall:
+    """Time a second form, which calls one of PyTorch's fused kernels."""
+    return _prepare(task, lambda function: function, "fused")
+
+
 def compile_afresh(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     if not shutil.which(os.environ.get("CXX", "g++")):
         raise UnsupportedError("it needs a C++ compiler")
@@ -28,10 +33,10 @@ def compile_afresh(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return torch.compile(function, dynamic=False)
 
 
-def _prepare(task: Task, transform: Callable[[Any], Any]) -> TimedCall:
+def _prepare(task: Task, transform: Callable[[Any], Any], form: str = "torch") -> TimedCall:
     torch.set_num_threads(task.threads)
     tensors = {name: to_tensor(array) for name, array in task.inputs().items()}
-    function = transform(task.form("torch", torch))
+    function = transform(task.form(form, torch))
     run = with_autograd(task, function, tensors, lambda v: to_tensor(task.upstream(v)).to(v.dtype))
     return TimedCall(run, to_numpy)
 

@@ -119,6 +119,11 @@ class Cases:
             search = Search(oracle, self._variant(group, options), options, inputs)
             if self._shapes:
                 self._layouts[key] = list(map(search.completed, self._shapes))
+            elif "sizes" in self._declared._parts:
+                own = self._declared._parts["sizes"]()
+                named = ({a: (sizes[a.lstrip("*")],) for a in signature.axes} for sizes in own)
+                small = (sizes for sizes in named if search.points(sizes) <= self._most)
+                self._layouts[key] = [layout_of(signature, sizes) for sizes in small]
             else:
                 settle = functools.partial(search.settled, most=self._most)
                 self._layouts[key] = list(layouts(signature, settle))

@@ -46,6 +46,8 @@ def groups(signature: Signature, held: Sequence[Variant] | None = None) -> list[
     ]
     if floats := [spec.name for spec in others if spec.kind == "float" and not spec.neutral]:
         found.append(CaseGroup("bfloat16", dict.fromkeys(floats, "float32")))  # Mixed precision.
+    if masks := [spec.name for spec in others if spec.kind == "mask"]:
+        found += [CaseGroup(dtype, dict.fromkeys(masks, dtype)) for dtype in ("float32", "float64")]
     if integers := [spec.name for spec in others if spec.kind == "int"]:
         found.append(CaseGroup("float32", dict.fromkeys(integers, "int32")))
     return [group for place, group in enumerate(found) if group not in found[:place]]

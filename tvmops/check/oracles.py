@@ -174,7 +174,8 @@ class Unscheduled:
 
     def _scalars(self, sizes: Mapping[str, Shape], options: Mapping[str, Any]) -> dict[str, Any]:
         flat = {size_slot(axis): math.prod(real) for axis, real in sizes.items()}
-        return flat | check_options(self.signature, options)
+        given = check_options(self.signature, options)
+        return flat | {o.name: o.passed(given[o.name]) for o in self.signature.options}
 
     def _reference(
         self,

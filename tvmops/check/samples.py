@@ -63,9 +63,9 @@ def make_inputs(
             array /= array.sum(1, keepdims=True)
         elif spec.name in samples:
             array = np.asarray(samples[spec.name])
-        elif spec.kind == "float":
+        elif wanted in FLOATS and spec.kind in ("float", "mask"):
             array = _normal(rng, flat)
-        elif spec.kind == "bool":
+        elif spec.kind in ("bool", "mask"):
             array = rng.random(flat) < TRUE_SHARE
         else:
             count = _index_count(operator, spec, sizes, extra, options)
@@ -159,5 +159,6 @@ def _index_count(
     signature = operator._signature
     named = {axis: (sizes[axis.lstrip("*")],) for axis in signature.axes}
     scalars = {size_slot(axis): size for axis, (size,) in named.items()}
-    scalars |= check_options(signature, options)
+    given = check_options(signature, options)
+    scalars |= {option.name: option.passed(given[option.name]) for option in signature.options}
     return min(result_shape([b.axis for b in bounds if b.axis], named, scalars), default=3)

@@ -29,7 +29,7 @@ class Search:
 
     def settled(self, sizes: Sizes, most: int) -> Sizes | None:
         """Return these sizes or valid ones near them, shrunk until they have `most` points."""
-        while self._points(sizes) > most and (smaller := halved(sizes)):
+        while self.points(sizes) > most and (smaller := halved(sizes)):
             sizes = smaller
         try:
             return self._valid(sizes, most)
@@ -43,7 +43,7 @@ class Search:
         signature = self.oracle.signature
         first = signature.inputs[0]
         sizes = real_axes(signature, layout.shape, layout.others)
-        if (points := self._points(sizes)) > MOST_ASKED:
+        if (points := self.points(sizes)) > MOST_ASKED:
             raise InvalidArgumentError(
                 f"{signature.name}: with {first.name} of shape {layout.shape}, an expression has "
                 f"{points:,} elements, but a check takes at most {MOST_ASKED:,}."
@@ -66,7 +66,7 @@ class Search:
             smaller = None if fixed else halved(around)
             limit = most if smaller or fixed else most * LAST_RESORT
             for other in nearby(around, numbers, fixed):
-                if tries < MOST_TRIES and self._points(other) <= limit:
+                if tries < MOST_TRIES and self.points(other) <= limit:
                     tries += 1
                     if self._is_valid(other):
                         return other
@@ -85,7 +85,7 @@ class Search:
             return False
         return True
 
-    def _points(self, sizes: Sizes) -> int:
+    def points(self, sizes: Sizes) -> int:
         inputs = (spec.axes for spec in self.oracle.signature.inputs)
         largest = max(math.prod(n for axis in axes for n in sizes[axis]) for axes in inputs)
         return max(largest, self.oracle.points(self.variant, sizes, self.options))

@@ -10,6 +10,7 @@ from typing import Protocol
 from tvmops.codegen import toolchain
 from tvmops.ir.graph import argument, const
 from tvmops.ir.program import Program
+from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.cuda.gpu import PORTABLE
 from tvmops.runtime.signature import INNER, Signature, size_slot
 from tvmops.runtime.tuning import main_axes
@@ -27,6 +28,9 @@ class Source(Protocol):
 
     def _program(self, variant: Variant, waits: bool = True) -> Program: ...
 
+    def _traced_spec(self, variant: Variant, waits: bool) -> CallSpec | None:
+        """Return None if the signature says it all."""
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -42,6 +46,9 @@ class Traced:
 
     def _program(self, variant: Variant, waits: bool = True) -> Program:
         return self.program
+
+    def _traced_spec(self, variant: Variant, waits: bool) -> CallSpec:
+        return self.program.spec
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Job:
     @property
     def served(self) -> Variant:
         """The variant with what a caller must know of its kernel."""
-        spec = self.operator.program.spec if isinstance(self.operator, Traced) else None
+        spec = self.operator._traced_spec(self.variant, waits=not self.is_cuda)
         return self.variant.compiled(self.operator._signature, spec)
 
     @property

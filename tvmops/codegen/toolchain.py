@@ -76,7 +76,7 @@ def import_tvm(without_torch: bool = False) -> None:
 
 
 class _Lazy:
-    """A module of TVM that is imported when it is first used."""
+    """A module that needs TVM, and is imported when it is first used."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -88,7 +88,7 @@ class _Lazy:
         return getattr(importlib.import_module(self._name), attribute)
 
 
-te: Any = _Lazy("tvm.te")
+te: Any = _Lazy("tvmops.te")
 tirx: Any = _Lazy("tvm.tirx")
 
 

@@ -23,7 +23,7 @@ from tvmops.frontend.trace import arguments, elementwise
 from tvmops.runtime.dtypes import BOOL, INDEX
 from tvmops.runtime.faults import LARGEST_PROBABILITY
 from tvmops.runtime.options import check_names, checked, describe_range
-from tvmops.runtime.signature import REDUCTIONS, Input, Option, Signature
+from tvmops.runtime.signature import Input, Option, Signature
 
 Dims = tuple[Any, ...]  # Sizes, as TE expressions.
 
@@ -102,9 +102,9 @@ def _option(name: str, option: Option, value: Any, real: str) -> Any:
     """Return an option as a body sees it. A number may be an expression of the caller's own."""
     if not is_expression(value):
         value = checked(name, option, value)
-        value = REDUCTIONS.index(value) if option.kind == "reduction" else value
-        if value is None or option.is_choice or option.kind == "axis":
+        if (value is None and option.is_switch) or option.is_choice or option.kind == "axis":
             return value
+        value = option.passed(value)
         if option.kind == "float":
             return tirx.Cast(real, tirx.FloatImm("float64", value))  # See constants.py.
         return tirx.IntImm(INDEX, value)
@@ -132,6 +132,7 @@ def _require_ranges(signature: Signature, options: Mapping[str, Any], recording:
         value, subject = options[option.name], f"{option.name} of {signature.name} must be"
         if option.low is not None and option.high is not None:
             within = te.all(value >= option.low, value <= option.high)
+            within = within if option.unset is None else te.any(within, value == option.unset)
             recording.ranges.append((within, f"{subject} {describe_range(option)}"))
         if option.at_most:
             most = options[option.at_most]
@@ -149,7 +150,9 @@ def _input(name: str, spec: Input, value: Any, real: str) -> Any:
     tensor = as_tensor(value, "")
     dtype = str(tensor.dtype)
     kind = "float" if "float" in dtype else BOOL if dtype == BOOL else "int"
-    if kind not in {"labels": ("float", "int"), "any": (kind,)}.get(spec.kind, (spec.kind,)):
+    if kind not in {"labels": ("float", "int"), "mask": ("float", BOOL), "any": (kind,)}.get(
+        spec.kind, (spec.kind,)
+    ):
         raise InvalidArgumentError(
             f"{spec.name} of {name} is {dtype}, but must be {spec.kind}. Convert it with .astype."
         )
@@ -248,6 +251,8 @@ class _Axes:
     def _split(self, spec: Input, axes: tuple[str, ...], shape: Dims) -> list[Dims]:
         star = next((place for place, axis in enumerate(axes) if axis.startswith("*")), None)
         extra = len(shape) - len(axes)
+        if spec.kind == "mask" and extra < 0:
+            return [()] * -extra + [(size,) for size in shape]
         if extra < -(star is not None) or (star is None and extra):
             raise InvalidArgumentError(
                 f'{spec.name} of {self._name} has {len(shape)} axes, but needs "{" ".join(axes)}".'

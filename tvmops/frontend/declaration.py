@@ -51,6 +51,9 @@ class Declared(Operator[P]):
         """Return what a variant is compiled from, in a form that another process can take."""
         return self
 
+    def _traced_spec(self, variant: Variant, waits: bool) -> CallSpec | None:
+        return None
+
     def _identity(self, variant: Variant) -> str:
         """Name the declaration as it is now. A tuning record made for another is not used."""
         return lookup.BUILT_IN
@@ -136,6 +139,31 @@ class UserOperator(Declared[P]):
             return ""
 
 
+class TracedBuiltIn(UserOperator[P]):
+    """A built-in whose spec only a trace can tell. That is cached, so a later call needs no TVM."""
+
+    def _version(self) -> Hashable:
+        return 0
+
+    def _fingerprint(self) -> Hashable:
+        return Declared._fingerprint(self)
+
+    def cache_key(self) -> str:
+        return Declared.cache_key(self)
+
+    def _source(self, variant: Variant, waits: bool) -> Source:
+        return self
+
+    def _traced_spec(self, variant: Variant, waits: bool) -> CallSpec:
+        return cache.spec(self, replace(variant, tuning=None), waits)
+
+    def _spec(self, variant: Variant, gpu: Callable[[], Gpu | None]) -> CallSpec:
+        return self._traced_spec(variant, True)
+
+    def _identity(self, variant: Variant) -> str:
+        return lookup.BUILT_IN
+
+
 def part(operator: Declared[...], name: str) -> Callable[[F], F]:
     """Return a decorator that attaches a function to an operator under `name`."""
 
@@ -207,3 +235,10 @@ def declare(
         return Declared(replace(signature, result=tuple(result.split())), body)
 
     return decorate
+
+
+def declare_traced(
+    **parameters: str | Mapping[str, Any],
+) -> Callable[[Callable[P, Any]], Declared[P]]:
+    """Make a built-in that may do all that a user's operator may. Keywords are as for `declare`."""
+    return lambda body: TracedBuiltIn(signature_of(body, parameters), body)

@@ -133,6 +133,7 @@ def declaration(
         seeds[results[-1].buffer] = Adjoint(given, (load(upstream, axes, real),))
     function = reader.function(results)
 
+    required = reader.requirements()
     wanted = (inputs[name] for name in variant.gradients)
     goal = Goal(
         real,
@@ -142,6 +143,7 @@ def declaration(
         _checks_of_loss(signature, inputs, real) if signature.is_loss else None,
         waits,
         Buffer(TOTAL, real, ()) if signature.is_loss else None,
+        tuple(test for test, _ in required),
     )
     named = {argument(size_slot(axis)): axis for axis in signature.axes}
     described = (
@@ -150,7 +152,9 @@ def declaration(
         )
         for s in results
     )
-    known = CallSpec(tuple(described), traced.is_tuple, (), reader.extents(), reader.requirements())
+    known = CallSpec(
+        tuple(described), traced.is_tuple, (), reader.extents(), tuple(r for _, r in required)
+    )
     key = repr(
         (variant.types, variant.gradients, variant.wide_upstream, variant.pattern, waits, known)
     )

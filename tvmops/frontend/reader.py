@@ -74,8 +74,8 @@ class Reader:
     def extents(self) -> tuple[StageSize, ...]:
         return tuple(StageSize(stage, formula(size)) for size, stage in self._extents.items())
 
-    def requirements(self) -> tuple[Requirement, ...]:
-        """Return those that depend on the call. One that no call can meet is raised."""
+    def requirements(self) -> tuple[tuple[Node, Requirement], ...]:
+        """Return those that depend on the call, with their tests. Raise one that none can meet."""
         tests = []
         for condition, message in self._recording.requirements:
             if not is_expression(condition) and not hasattr(condition, "asobject"):
@@ -99,7 +99,7 @@ class Reader:
             known = not any(node.op == "argument" for node in graph.walk([test]))
             if known and not evaluate(formula(test), {}):
                 raise InvalidArgumentError(f"{message.rstrip('.')}.")
-            found += [] if known else [Requirement(formula(test), message)]
+            found += [] if known else [(test, Requirement(formula(test), message))]
         return tuple(found)
 
     def dtype(self, expr: Any) -> str:

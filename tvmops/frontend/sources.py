@@ -43,7 +43,7 @@ def find(reference: str) -> Declared[...]:
         advice = f"It has {', '.join(held)}" if held else "Declare one with @tvmops.operator"
         problem = f"it has no operator named {name!r}" if name else f"name one as {where}:NAME"
         raise InvalidArgumentError(f"{where}: {problem}. {advice}.")
-    if isinstance(found, UserOperator):
+    if isinstance(found, UserOperator) and not found._sealed:
         found._found_by = (find, (f"{path if is_file else where}:{name}",))
     return found
 

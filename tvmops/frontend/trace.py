@@ -41,7 +41,7 @@ def trace(signature: Signature, parts: Mapping[str, Any], variant: Variant) -> T
         ]
         inputs[name] = te.placeholder(shape, seen_as(dtype, real), name)
     for option in signature.options:
-        if not option.is_choice and (not option.optional or option.name in variant.given):
+        if not option.is_choice and (not option.is_switch or option.name in variant.given):
             scalars[option.name] = te.var(option.name, real if option.kind == "float" else INDEX)
 
     arrays, keywords = arguments(signature, inputs, scalars | dict(variant.choices))

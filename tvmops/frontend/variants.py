@@ -55,7 +55,7 @@ def _types(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]])
     for usual in (dtype, compute_type(dtype)):
         choices: list[list[str | None]] = []
         for spec in others:
-            kinds = [usual_type(spec, usual), *[usual] * (spec.kind == "labels")]
+            kinds = [usual_type(spec, usual), *[usual] * (spec.kind in ("labels", "mask"))]
             more = [t for t in extra.get(spec.name, ()) if t in allowed_types(spec)]
             choices.append([*kinds, *more, *[None] * spec.optional])
         for types in itertools.product(*choices):
@@ -65,6 +65,8 @@ def _types(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]])
 
 def _values(signature: Signature, option: Option, more: Sequence[Any]) -> list[Any]:
     """Return one value of an option for each variant that it can select."""
+    if option.unset is not None:
+        return [option.default]
     values: list[Any] = [False, True] if option.kind == "bool" else [0]
     if option.kind == "str":
         values = [v for v in (option.default, *(option.choices or more)) if isinstance(v, str)]

@@ -14,22 +14,29 @@ from tvmops.runtime.dtypes import BOOL, INDEX
 # The least and the greatest value. For a test: that it holds everywhere, and that it may somewhere.
 Interval = tuple[Node, Node]
 _UNKNOWN = FALSE, TRUE
+_LARGEST_FACTOR = 2**31  # With a larger one, as in a hash, a product may wrap.
 
 
 def outcomes(test: Node, ranges: Mapping[Node, Interval]) -> Interval:
     """Return the conditions that a test surely holds at all points, and that it may at some."""
     found: dict[Node, Interval | None] = dict(ranges)
+    wraps = FALSE
     for node in walk([test], ranges):
         args = [known for arg in node.args if (known := found[arg])]
         if node.axes.isdisjoint(ranges):
             found[node] = node, node
         elif len(args) == len(node.args) and node.dtype in (INDEX, BOOL):
-            found[node] = _applied(node, *args)
+            found[node] = ends = _applied(node, *args)
+            if ends and node.op in ("add", "sub"):
+                wraps |= ends[1] < ends[0]
+            for low, high in args if node.op == "mul" else ():
+                wraps |= (low < -_LARGEST_FACTOR) | (high > _LARGEST_FACTOR)
         else:
             found[node] = None
         if node.dtype == BOOL:
             found[node] = found[node] or _UNKNOWN
-    return found[test] or _UNKNOWN
+    always, ever = found[test] or _UNKNOWN
+    return always & ~wraps, ever | wraps
 
 
 def _applied(node: Node, a: Interval, *rest: Interval) -> Interval | None:
@@ -51,6 +58,10 @@ def _applied(node: Node, a: Interval, *rest: Interval) -> Interval | None:
         return a[0] - b[1], a[1] - b[0]
     if op == "mul" or (op in QUOTIENTS and b[0] is b[1]):
         return _hull(functools.partial(apply, op), a, b)
+    if op == "floormod" and b[0] is b[1]:
+        same = (b[0] > 0) & apply("eq", *(apply("floordiv", end, b[0]) for end in a))
+        low, high = (apply(op, end, b[0]) for end in a)
+        return select(same, low, minimum(b[0] + 1, 0)), select(same, high, maximum(b[0] - 1, 0))
     return None
 
 
@@ -65,11 +76,8 @@ def _test(op: str, operands: str, a: Interval, b: Interval) -> Interval | None:
             return apply(op, a[0], b[0]), apply(op, a[1], b[1])
         return (~a[1], ~a[0]) if op == "not" else None
     if op in ("lt", "le"):
-        always, ever = apply(op, a[1], b[0]), apply(op, a[0], b[1])
-    elif op in ("eq", "ne"):
-        always, ever = a[0].equals(b[1]) & a[1].equals(b[0]), (a[0] <= b[1]) & (b[0] <= a[1])
-        always, ever = (always, ever) if op == "eq" else (~ever, ~always)
-    else:
+        return apply(op, a[1], b[0]), apply(op, a[0], b[1])
+    if op not in ("eq", "ne"):
         return None
-    wrapped = (a[1] < a[0]) | (b[1] < b[0])  # Only an overflow puts the ends out of order.
-    return always & ~wrapped, ever | wrapped
+    always, ever = a[0].equals(b[1]) & a[1].equals(b[0]), (a[0] <= b[1]) & (b[0] <= a[1])
+    return (always, ever) if op == "eq" else (~ever, ~always)

@@ -7,11 +7,18 @@ from tvmops.codegen.toolchain import te
 
 Tensor = Any  # A TE tensor or expression in a declaration, and an array in a call.
 
+LARGEST = 1e30  # Of an option that scales: float32 then holds its reciprocal too.
+
 ALONG_AXIS: dict[str, Any] = {
     "x": "*rows classes",
     "axis": {"kind": "axis"},
     "result": "*rows classes",
 }
+
+
+def over(reducer: Callable[..., Tensor], size: Any, term: Callable[[Any], Tensor]) -> Tensor:
+    along = te.reduce_axis((0, size))
+    return reducer(term(along), along)
 
 
 def row_sum(like: Tensor, term: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:

@@ -12,10 +12,9 @@ from tvmops.frontend.declaration import declare, part
 from tvmops.frontend.workload import Workload
 from tvmops.ir.operations import MAX_SHIFTED
 from tvmops.ops._losses import LOSS, batch, is_hard, times, total
-from tvmops.ops._rows import Tensor, row_sum
+from tvmops.ops._rows import LARGEST, Tensor, row_sum
 
 # Options stay far enough inside float32's range that their products and reciprocals do too.
-LARGEST = 1e30
 
 
 @declare(

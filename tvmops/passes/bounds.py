@@ -1,5 +1,7 @@
 """Finds the indices that a kernel must check: those that no loop or guard keeps in range."""
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +18,7 @@ from tvmops.ir.graph import (
     Node,
     const,
     in_range,
+    is_natural,
     loads,
     rewriter,
     select,
@@ -34,7 +37,9 @@ from tvmops.transforms.adjoint import Adjoint
 from tvmops.transforms.scatter import scattered
 
 
-def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Function:
+def checked(
+    function: Function, axes: Mapping[Buffer, Sequence[str]], required: Sequence[Node] = ()
+) -> Function:
     """Add a check of each such index, where its branch is taken. `axes` names the inputs'."""
     whole = expanded(function.rewritten(rewriter(with_canonical_indices)))
     hold = Holder(whole)
@@ -47,7 +52,7 @@ def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Functio
         _doubtful_reads(whole, hold), key=lambda read: read[0].data not in axes
     ):
         for place, (index, size) in enumerate(_indices(node)):
-            bad = _outside(used, index, size)
+            bad = _outside(used, index, size, required)
             if (node.data not in axes and bad in possible) or bad is FALSE:
                 continue
             possible[bad] = _may_leave(index, size)
@@ -75,7 +80,7 @@ def checked(function: Function, axes: Mapping[Buffer, Sequence[str]]) -> Functio
     return cut(whole.rewritten(rewriter(lambda node, args: args[0] if node.op == WITHIN else None)))
 
 
-def _outside(used: Node, index: Node, size: Node) -> Node:
+def _outside(used: Node, index: Node, size: Node, required: Sequence[Node]) -> Node:
     """Return the test that an index is used and out of range, over as few axes as will do.
 
     A window's guards would otherwise make a check as long as the convolution.
@@ -84,10 +89,25 @@ def _outside(used: Node, index: Node, size: Node) -> Node:
     bad = either(~test for test in conjuncts(in_range(index, size)) if test not in guards)
     if bad is FALSE or impossible(used & bad):
         return FALSE
+    if (known := _known(index, size, required)) is not TRUE and impossible(known & bad):
+        return FALSE
     axes = bad.axes.union(*(guard.axes for guard in guards if loads([guard])))
     for _ in guards:
         axes = axes.union(*(guard.axes for guard in guards if guard.axes & axes))
     return anywhere(used, used.axes - axes) & bad
+
+
+def _known(index: Node, size: Node, required: Sequence[Node]) -> Node:
+    """Return what every call has been required to meet, as far as it bears on an index."""
+    sizes = {node for node in walk([index, size]) if node.op == "argument"}
+    known = [test for test in required if not sizes.isdisjoint(walk([test]))]
+    # The prover takes each product for an unknown of its own, so it must be told these.
+    for product in (node for node in walk(known) if node.op == "mul" and is_natural(node)):
+        known.append((product <= 0) | ((product.args[0] > 0) & (product.args[1] > 0)))
+    known += [along.extent > 0 for along in index.axes if known]
+    if known and index.op == "floordiv":
+        known.append(~in_range(index.args[0], index.args[1] * size) | in_range(index, size))
+    return functools.reduce(operator.and_, known, TRUE)
 
 
 def _may_leave(index: Node, size: Node) -> Node:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tvmops.ir.cutting import cut
 from tvmops.ir.function import Check, Function, Stage
-from tvmops.ir.graph import Buffer, reduce
+from tvmops.ir.graph import Buffer, Node, reduce
 from tvmops.ir.verifier import verify
 from tvmops.passes import bounds, faults
 from tvmops.passes.consumers import pair_gathers, shaped_consumers
@@ -25,7 +25,7 @@ class Goal:
 
     `axes` names each input's axes. `checks`, if there are any, take the place of the checks of
     indices. Unless the call `waits` for the kernel, bad data gives NaN. `total` receives the sum of
-    the first result.
+    the first result. Every call has passed the `required` tests.
     """
 
     real: str
@@ -35,11 +35,12 @@ class Goal:
     checks: tuple[Check, ...] | None = None
     waits: bool = True
     total: Buffer | None = None
+    required: tuple[Node, ...] = ()
 
 
 def _bounds(function: Function, goal: Goal) -> Function:
     if goal.checks is None:
-        return bounds.checked(function, goal.axes)
+        return bounds.checked(function, goal.axes, goal.required)
     return replace(function, checks=goal.checks)
 
 

@@ -50,7 +50,12 @@ def check_signature(signature: Signature) -> None:
     for option in signature.options:
         if option.kind in ("axis", "reduction"):
             require(option.name == option.kind, f"{option.name} cannot be the {option.kind}")
-        for limit in option.low, option.high:
+        fits = type(option.unset) is (float if option.kind == "float" else int)
+        require(
+            option.unset is None or (fits and not option.static),
+            f"{option.name} has a wrong stand-in",
+        )
+        for limit in option.low, option.high, option.unset:
             fits = not isinstance(limit, int) or abs(limit) < 2**63
             require(fits, f"{option.name} has a wrong range")
         is_tuple, repeats = option.kind == "tuple", option.items[1:] == ("...",)
@@ -71,7 +76,7 @@ def check_signature(signature: Signature) -> None:
 def allowed_types(spec: Input) -> tuple[str, ...]:
     """Return the types in which a kernel may read an input."""
     kinds = {"float": FLOATS, "int": INTEGERS, "bool": (BOOL,), "labels": (INDEX, *FLOATS)}
-    return kinds.get(spec.kind, _TYPES)
+    return (kinds | {"mask": (BOOL, *FLOATS)}).get(spec.kind, _TYPES)
 
 
 def check_types(variant: Variant) -> None:

@@ -75,7 +75,7 @@ def selected(
     """Return what selects a variant: the numbers given in place of None, and the choices."""
     given = [option for option in signature.options if values.get(option.name) is not None]
     return (
-        tuple(option.name for option in given if option.optional and not option.is_choice),
+        tuple(option.name for option in given if option.is_switch),
         tuple((option.name, values[option.name]) for option in given if option.is_choice),
     )
 

@@ -28,7 +28,6 @@ from tvmops.runtime.parameters import (
 from tvmops.runtime.shapes import Sizes, match_axes, match_classes, match_types, result_shape
 from tvmops.runtime.signature import (
     INNER,
-    REDUCTIONS,
     TOTAL,
     Input,
     Signature,
@@ -246,7 +245,5 @@ def scalars_of(signature: Signature, sizes: Sizes, options: Mapping[str, Any]) -
     values: dict[str, float] = {size_slot(a): math.prod(sizes.axes[a]) for a in signature.axes}
     values[INNER] = sizes.inner
     for option in (option for option in signature.options if not option.is_choice):
-        value = options[option.name]
-        value = REDUCTIONS.index(value) if option.kind == "reduction" else value
-        values[option.name] = 0 if value is None else value
+        values[option.name] = option.passed(options[option.name])
     return values

@@ -49,7 +49,9 @@ def _type_of(operator: str, spec: Input, dtype: np.dtype) -> str:
     name, kind = dtype.name, spec.kind
     if dtype.kind in "iu" and kind in ("int", "labels", "any"):
         return name if name in INTEGERS and kind != "labels" else INDEX
-    if (name in FLOATS and kind not in ("int", "bool")) or (name == BOOL and kind in (BOOL, "any")):
+    if (name in FLOATS and kind not in ("int", "bool")) or (
+        name == BOOL and kind in (BOOL, "any", "mask")
+    ):
         return name
     floats = "float32, float64, float16 or bfloat16"
     expected = {
@@ -57,6 +59,7 @@ def _type_of(operator: str, spec: Input, dtype: np.dtype) -> str:
         "int": "integers",
         "bool": "bool",
         "labels": f"integers, or {floats}",
+        "mask": f"bool, {floats}",
         "any": f"bool, integers, {floats}",
     }
     found = "text" if dtype.kind in "US" else name
@@ -94,6 +97,8 @@ def _split(operator: str, spec: Input, shape: Shape) -> list[Shape]:
     """Return the real axes behind each of an input's named ones."""
     if spec.loose and len(shape) == 2 and any(surely(size == 1) for size in shape):
         return [(math.prod(shape),)]
+    if spec.kind == "mask" and len(shape) < len(spec.axes):
+        return [()] * (len(spec.axes) - len(shape)) + [(size,) for size in shape]
     star = next((place for place, axis in enumerate(spec.axes) if axis.startswith("*")), None)
     needed = len(spec.axes) - (star is not None)
     if len(shape) < needed or (star is None and len(shape) > needed):

@@ -3,7 +3,7 @@
 import inspect
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from tvmops.runtime.fields import Constant
 
@@ -39,6 +39,7 @@ class Input:
 
     Labels are hard (integers, without the last axis) or soft (floats, with every axis).
     An input of `transform` may hold "any" of floats, integers and bools.
+    A "mask" holds bools or floats, and its first axes may be left out, which makes them 1.
     Probabilities are checked where a loss reads them. A `loose` vector may be a row or a column.
     An input with a `neutral` value is a per-class table: it has no gradient, it is read in the
     compute type, and a kernel that takes it also serves calls that leave it out.
@@ -46,7 +47,7 @@ class Input:
 
     name: str
     axes: tuple[str, ...]
-    kind: Literal["float", "int", "bool", "labels", "any"] = "float"
+    kind: Literal["float", "int", "bool", "labels", "any", "mask"] = "float"
     optional: bool = False
     keyword: bool = False
     neutral: Literal["ones", "uniform"] | None = None
@@ -70,6 +71,9 @@ class Option:
     A bool, a str, a `static` value, or None for an `optional` one, selects a variant. `at_most`
     names an option that this one may not exceed. A tuple is always static. `items` are the kinds
     of its items, of which "..." repeats the first. With none, it may hold any constants.
+
+    A bool or an optional number that has `unset` selects no variant. The kernel gets that number in
+    the place of None or False.
     """
 
     name: str
@@ -83,10 +87,24 @@ class Option:
     at_most: str | None = None
     static: bool = False
     items: tuple[Literal["float", "int", "bool", "str", "..."], ...] = ()
+    unset: float | None = None
 
     @property
     def is_choice(self) -> bool:
-        return self.static or self.kind in ("bool", "str")
+        return self.unset is None and (self.static or self.kind in ("bool", "str"))
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether None selects another variant than a number does."""
+        return self.optional and self.unset is None and not self.is_choice
+
+    def passed(self, value: Any) -> Any:
+        """Return a checked value as a kernel gets it."""
+        if self.kind == "reduction":
+            return REDUCTIONS.index(value)
+        if value is None or value is False:
+            return self.unset or 0
+        return 1 if value is True else value
 
 
 @dataclass(frozen=True)

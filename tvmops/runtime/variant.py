@@ -101,7 +101,7 @@ def declared_spec(signature: Signature, variant: Variant) -> CallSpec:
 
 def usual_type(spec: Input, dtype: str) -> str:
     """Return an input's type in a call on `dtype`, unless another is asked for."""
-    return {"int": INDEX, "labels": INDEX, "bool": BOOL}.get(spec.kind, dtype)
+    return {"int": INDEX, "labels": INDEX, "bool": BOOL, "mask": BOOL}.get(spec.kind, dtype)
 
 
 def plain_variant(

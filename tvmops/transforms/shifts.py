@@ -5,9 +5,10 @@ The proof follows what each node does when the maximum alone rises by d.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tvmops.ir.function import Function
+from tvmops.ir.axes import rename
+from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Node, const, walk
 from tvmops.ir.operations import COMPARISONS, MAX_SHIFTED, NONZERO
 
@@ -16,12 +17,14 @@ from tvmops.ir.operations import COMPARISONS, MAX_SHIFTED, NONZERO
 class _Response:
     """A node becomes `value + k * d`, or `value * exp(k * d)` if it `scales`.
 
-    k is `count` times the product of `factors`, each a node and whether it divides.
+    k is `count` times the product of `factors`, each a node and whether it divides. `at` are the
+    indices of the maximum whose d that is.
     """
 
     scales: bool
     count: float
     factors: frozenset[tuple[Node, bool]] = frozenset()
+    at: tuple[Node, ...] = ()
 
 
 _NONE = _Response(False, 0)
@@ -46,17 +49,18 @@ def cancelling(function: Function) -> set[Node]:
 def _cancels(peak: Node, function: Function, fixed: set[Node]) -> bool:
     """Tell whether the results are the same function of the inputs for any value of `peak`."""
     responses: dict[Node, _Response | None] = dict.fromkeys(fixed, _NONE)
-    responses[peak] = _Response(False, 1)
+    responses[peak] = _Response(False, 1, at=tuple(peak.axes))
     for node in walk((stage.value for stage in function.stages), {peak, *fixed}):
         found = [responses[arg] for arg in node.args]
-        if node.op == "load" and (stage := function.definitions.get(node.data)):
-            found.append(_NONE if responses[stage.value] is _NONE else None)
         known = [response for response in found if response]
         if len(known) < len(found):
             responses[node] = None
-        elif all(response is _NONE for response in known):
-            responses[node] = _NONE
-        elif node.is_reduction and node.args[1] in peak.axes:
+        elif not (places := {response.at for response in known if response is not _NONE}):
+            stage = function.definitions.get(node.data) if node.op == "load" else None
+            responses[node] = _read(responses[stage.value], stage, node) if stage else _NONE
+        elif len(places) > 1 or (
+            node.is_reduction and any(node.args[1] in i.axes for i in min(places))
+        ):
             responses[node] = None  # It mixes elements that have different peaks.
         else:
             responses[node] = _respond(node, *known)
@@ -64,6 +68,17 @@ def _cancels(peak: Node, function: Function, fixed: set[Node]) -> bool:
     written = [buffer for custom in function.custom_gradients for buffer in custom.inputs]
     watched = (s for s in function.stages if s.is_result or s.buffer in written)
     return all(responses[stage.value] is _NONE for stage in watched)
+
+
+def _read(response: _Response | None, stage: Stage, read: Node) -> _Response | None:
+    if response is None or response is _NONE:
+        return response
+    if stage.kind == "scatter" or any(factor.axes for factor, _ in response.factors):
+        return None
+    if any(node.is_reduction for node in walk(response.at)):
+        return None
+    meanings = dict(zip(stage.axes, read.args, strict=True))
+    return replace(response, at=tuple(rename(index, meanings) for index in response.at))
 
 
 def _respond(node: Node, a: _Response, b: _Response = _NONE, *rest: _Response) -> _Response | None:
@@ -79,9 +94,9 @@ def _respond(node: Node, a: _Response, b: _Response = _NONE, *rest: _Response) -
         )
         return _NONE if fixed else None
     if op == "exp" and not a.scales:
-        return _Response(True, a.count, a.factors)
+        return replace(a, scales=True)
     if op == "log" and a.scales:
-        return _Response(False, a.count, a.factors)
+        return replace(a, scales=False)
     if op == "logaddexp":
         return a if not a.scales and a == b else None
     if op in ("add", "sub"):
@@ -107,14 +122,14 @@ def _combined(a: _Response, b: _Response, opposed: bool, scales: bool) -> _Respo
     if any((r.scales, r.factors) != (scales, moving[0].factors) for r in moving):
         return None
     count = a.count - b.count if opposed else a.count + b.count
-    return _Response(scales, count, moving[0].factors) if count else _NONE
+    return replace(moving[0], count=count) if count else _NONE
 
 
 def _times(a: _Response, factor: Node, divides: bool) -> _Response | None:
     if factor.op == "const" and factor.data:
-        return _Response(False, a.count * factor.data ** (-1 if divides else 1), a.factors)
+        return replace(a, count=a.count * factor.data ** (-1 if divides else 1))
     if (factor, divides) in a.factors:
         return None
     if (factor, not divides) in a.factors:
-        return _Response(False, a.count, a.factors - {(factor, not divides)})
-    return _Response(False, a.count, a.factors | {(factor, divides)})
+        return replace(a, factors=a.factors - {(factor, not divides)})
+    return replace(a, factors=a.factors | {(factor, divides)})

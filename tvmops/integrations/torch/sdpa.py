@@ -1,0 +1,83 @@
+"""PyTorch's arguments for attention, brought to the four axes of `tvmops.attention`."""
+
+import math
+
+import torch
+
+from tvmops.errors import InvalidArgumentError, UnsupportedError
+from tvmops.integrations.torch.autograd import call
+from tvmops.ops.attention import attention
+from tvmops.runtime.symbolic import differ
+
+_NAME = "scaled_dot_product_attention"
+
+
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, but without dropout."""
+    if dropout_p != 0:
+        raise UnsupportedError(
+            f"{_NAME}: dropout_p is {dropout_p}, but only 0 is provided. For dropout, call "
+            "PyTorch's own function."
+        )
+    arrays = {"query": query, "key": key, "value": value}
+    for name, array in arrays.items():
+        if not isinstance(array, torch.Tensor) or array.ndim < 2:
+            raise InvalidArgumentError(f"{_NAME}: {name} must be a tensor of at least two axes.")
+    if not isinstance(attn_mask, torch.Tensor | None):
+        raise InvalidArgumentError(f"{_NAME}: attn_mask must be a tensor or None.")
+    rank = max(array.ndim for array in arrays.values())
+    q, k, v = (_with_rank(_autocast(array), max(rank, 4)) for array in arrays.values())
+    grouped = [x.shape[-3] for x in (k, v)] if enable_gqa else []
+    try:
+        *batch, heads = torch.broadcast_shapes(
+            q.shape[:-2], *((*x.shape[:-3], 1 if grouped else x.shape[-3]) for x in (k, v))
+        )
+    except (RuntimeError, ValueError):
+        shapes = ", ".join(f"{name} {tuple(array.shape)}" for name, array in arrays.items())
+        raise InvalidArgumentError(
+            f"{_NAME}: the shapes are {shapes}, whose leading axes do not broadcast."
+            + " For fewer heads of keys and values, pass enable_gqa=True." * (not enable_gqa)
+        ) from None
+    if differ((k.shape[-3],), (v.shape[-3],)):
+        groups = math.lcm(k.shape[-3], v.shape[-3])
+        k, v = (x.repeat_interleave(groups // max(x.shape[-3], 1), -3) for x in (k, v))
+    q = q.expand(*q.shape[:-3], heads, -1, -1)
+    if attn_mask is not None and attn_mask.ndim > max(rank, 4):
+        raise InvalidArgumentError(f"{_NAME}: attn_mask has more axes than the scores.")
+    mask = attn_mask if attn_mask is None or attn_mask.ndim < 4 else _flat(attn_mask, batch, True)
+    given = (*(_flat(x, batch) for x in (q, k, v)), mask)
+    result = call(attention, given, {"causal": is_causal, "scale": scale})
+    shape = (*batch, *result.shape[1:])[-rank:]
+    return result if rank == 4 else result.reshape(shape)
+
+
+def _with_rank(array: torch.Tensor, rank: int) -> torch.Tensor:
+    return array if array.ndim == rank else array[(None,) * (rank - array.ndim)]
+
+
+def _flat(array: torch.Tensor, batch: list[int], may_be_one: bool = False) -> torch.Tensor:
+    """Give an array one axis for the batch."""
+    own = array.shape[:-3]
+    if len(own) == len(batch) == 1 and (may_be_one or not differ(own, tuple(batch))):
+        return array
+    if may_be_one and not differ(own, (1,) * len(own)):
+        return array.flatten(0, -4)
+    return array.expand(*batch, *array.shape[-3:]).flatten(0, -4)
+
+
+def _autocast(array: torch.Tensor) -> torch.Tensor:
+    device = array.device.type
+    narrows = not array.is_meta and torch.is_autocast_enabled(device)
+    if narrows and array.is_floating_point() and array.dtype != torch.float64:
+        return array.to(torch.get_autocast_dtype(device))
+    return array

@@ -1,0 +1,43 @@
+"""What the operators on a linear head share."""
+
+from typing import Any
+
+import numpy as np
+
+from tvmops.codegen.toolchain import te
+from tvmops.ops._rows import LARGEST, Tensor, below_peak, over, row_sum
+
+POSITIVE = {"low": 1 / LARGEST, "high": LARGEST}
+
+
+def logits_of(hidden: Tensor, matrix: Tensor) -> Tensor:
+    def logit(r: Any, c: Any) -> Tensor:
+        return over(te.sum, hidden.shape[1], lambda a: hidden[r, a] * matrix[c, a])
+
+    return te.compute((hidden.shape[0], matrix.shape[0]), logit, "logits")
+
+
+def log_probs_of(scores: Tensor) -> Tensor:
+    gap = below_peak(scores)
+    total = row_sum(scores, lambda r, c: te.exp(gap[r, c]), "total")
+    return te.compute(scores.shape, lambda r, c: gap[r, c] - te.log(total[r]), "log_probs")
+
+
+def exact_log_probs(scores: Any) -> Any:
+    gap = scores - scores.max(-1, keepdims=True, initial=-np.inf)
+    return gap - np.log(np.exp(gap).sum(-1, keepdims=True))
+
+
+def sizes(*features: str) -> list[dict[str, int]]:
+    """Return sizes to check: few rows, several strips, several parts, and a long sum."""
+    return [
+        {"rows": rows, "classes": classes} | {name: depth + n for n, name in enumerate(features)}
+        for rows, classes, depth in (
+            (0, 3, 2),
+            (3, 5, 4),
+            (7, 9, 3),
+            (70, 101, 17),
+            (5, 1700, 6),
+            (9, 20, 400),
+        )
+    ]
