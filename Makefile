@@ -9,7 +9,7 @@ LOSS := softmax_with_cross_entropy
 DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 STAGED := add_norm swiglu rope stencil group_norm adamw
 PRODUCTS := product batched linear_gelu gated_mlp int8_linear conv2d transposed causal_depthwise
-FUSED = causal grouped unmasked local packed sigmoid focal_head kernel_sum
+FUSED := causal grouped unmasked local packed sigmoid focal_head kernel_sum
 # A third worker keeps two cores busy while a test waits for a server or for another's compile.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 

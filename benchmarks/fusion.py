@@ -48,8 +48,8 @@ def masked(seen, score):
     return te.if_then_else(seen, score, -math.inf)
 
 
-def fused(torch, *arrays, **options):
-    return torch.nn.functional.scaled_dot_product_attention(*arrays, **options)
+def fused(torch, q, k, v, **options):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
 
 
 def behind(torch, q, k):
@@ -71,7 +71,7 @@ def grouped(q, k, v):
     return attend(q, k, v, lambda s, h, i, j: masked(j <= i, s), group=lambda h: h // share)
 
 
-grouped.peer("torch")(lambda torch, *arrays: fused(torch, *arrays, is_causal=True, enable_gqa=True))
+grouped.peer("torch")(lambda torch, q, k, v: fused(torch, q, k, v, is_causal=True, enable_gqa=True))
 timed(grouped, heads(2048, 1.3, groups=4))
 
 
@@ -87,7 +87,7 @@ timed(unmasked, heads(512, 1.0), heads(4096, 1.0), heads(1, 1.0, 8192, gradient=
 @tvmops.operator(**SAME_HEADS)
 def local(q, k, v, *, window: int = 256, cap: float = 30.0):
     def score(s, h, i, j):
-        slope = te.exp2(-8.0 * (h + 1) / q.shape[1])
+        slope = te.power(2.0, -8.0 * (h + 1) / q.shape[1])
         return masked(te.all(j <= i, i - j < window), cap * te.tanh(s / cap) - slope * (i - j))
 
     return attend(q, k, v, score)
@@ -127,7 +127,7 @@ def _(torch, q, k, v, documents):
 
 @part(packed, "fused")
 def _(torch, q, k, v, documents):
-    return fused(torch, q, k, v, same_document(torch, q, k, documents))
+    return fused(torch, q, k, v, attn_mask=same_document(torch, q, k, documents))
 
 
 timed(packed, heads(4096, 3.0))
@@ -158,7 +158,7 @@ def focal_head(hidden, matrix, labels):
 
     def loss(r):
         own = log_p[r, labels[r]]
-        return -own * (1 - te.exp(own)) ** 2
+        return -own * te.power(1 - te.exp(own), 2)
 
     log_p = tvmops.log_softmax(te.compute((rows, classes), logit))
     return te.compute((rows,), loss)
@@ -182,7 +182,7 @@ timed(focal_head, Workload((2048, 768), others={"classes": (50257,)}, peer_targe
 @tvmops.operator(x="n d", y="m d", weights="m")
 def kernel_sum(x, y, weights):
     (n, d), m = x.shape, y.shape[0]
-    far = te.compute((n, m), lambda i, j: over(te.sum, d, lambda a: (x[i, a] - y[j, a]) ** 2))
+    far = te.compute((n, m), lambda i, j: over(te.sum, d, lambda a: te.power(x[i, a] - y[j, a], 2)))
     return te.compute((n,), lambda i: over(te.sum, m, lambda j: te.exp(-far[i, j]) * weights[j]))
 
 

@@ -88,8 +88,8 @@ part(linear_distillation, "settings")(
 
 
 @linear_distillation.peer("torch")
-def _torch(torch: Any, *arrays: Any, temperature: float, divergence: str) -> Any:
-    pairs = arrays[:2], arrays[2:]
+def _torch(torch: Any, *, temperature: float, divergence: str, **arrays: Any) -> Any:
+    pairs = ((arrays[f"{own}hidden"], arrays[f"{own}matrix"]) for own in ("", "teacher_"))
     student, teacher = (((x @ w.T).float() / temperature).log_softmax(-1) for x, w in pairs)
     return _term(torch.exp, torch.logaddexp, student, teacher, divergence).sum(-1)
 

@@ -7,13 +7,14 @@ from tvmops.ir.graph import Node, ceil_div, const, maximum, minimum, select, tim
 from tvmops.schedules.chain import Chain
 
 STRIP = 64  # Outer points in a tile. Masks skip work in such steps.
+FEW = 4  # With so few points along either axis, the lanes would be mostly idle.
 SEGMENT = 32  # Tiles that are added in the compute type, before their sums move to float64.
 _PANEL = 2**20  # Elements in a block's widest operand, if a strip has no more.
 _ENOUGH_TASKS = 8
 _MOST_TASKS = 16  # Where the inner axis is split to make more.
-_PART_TILES = 8  # The fewest tiles that repay one more part.
+_PART_POINTS = 512  # The fewest inner points that repay one more part.
 _PART_SUMS = 2**23  # Elements that all the parts' sums may have together.
-_NARROW = 16  # With operands no wider, a longer tile still fits the cache.
+_STREAMED = 16  # Memory bounds a few rows. With such short tiles, prefetching hides their arithmetic.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def blocking(c: Chain, knobs: Mapping[str, int]) -> Blocking:
         widest = maximum(widest, size)
     most = minimum(maximum(_PANEL // widest // STRIP, 1) * STRIP, knobs.get("rows", 256))
     rows = minimum(most, maximum(outer.extent, 1))
-    usual = 64 if c.index_tests else select(widest <= _NARROW, 256, 96)
+    usual = select(outer.extent <= FEW, _STREAMED, STRIP if c.index_tests else 192)
     columns = minimum(knobs.get("columns", usual), maximum(inner.extent, 1))
 
     counts = [*(axis.extent for axis in batch), ceil_div(outer.extent, rows)]
@@ -58,7 +59,7 @@ def blocking(c: Chain, knobs: Mapping[str, int]) -> Blocking:
     apart = tuple(select(test, 1, count) for test, count in zip(shared, counts, strict=True))
     in_turn = tuple(select(test, count, 1) for test, count in zip(shared, counts, strict=True))
     units = maximum(times(apart), 1)
-    parts = minimum(_MOST_TASKS // units, inner.extent // (columns * _PART_TILES))
+    parts = minimum(_MOST_TASKS // units, inner.extent // _PART_POINTS)
     parts = minimum(parts, _PART_SUMS // (units * rows * sum(widths, const(1))))
     whole = c.shared(inner, [consumer for consumer in c.consumers if consumer.kept is not outer])
     parts = select(whole | (units >= _ENOUGH_TASKS), 1, maximum(parts, 1))

@@ -8,7 +8,7 @@ from tvmops.ir.nest import Pairs
 from tvmops.ir.operations import MONOIDS
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.contraction import operands
-from tvmops.schedules.cpu.chain.blocking import STRIP
+from tvmops.schedules.cpu.chain.blocking import FEW, STRIP
 from tvmops.schedules.cpu.chain.operands import Operand, Panels
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.product.boxes import Box, matrices_at, words_of
@@ -17,7 +17,6 @@ from tvmops.schedules.cpu.product.microkernel import Microkernel
 from tvmops.schedules.cpu.product.tiles import padded_panel
 from tvmops.schedules.emitter import Variable, iota
 
-_FEW = 4  # With so few points along either axis, a tile's lanes would be mostly idle.
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Producer:
         assert self._sides
         (inner, outer, turned), kernel = self._sides, self._microkernel
         left, sizes = inner.part(0, start), (tile.columns.size, tile.strip.size, count)
-        few = minimum(self._pairs.outer.extent, self._pairs.inner.extent) <= _FEW * (
+        few = minimum(self._pairs.outer.extent, self._pairs.inner.extent) <= FEW * (
             not self._masked
         )
         with emit.when(few):
