@@ -15,6 +15,7 @@ from tvmops.frontend.parameters import Static
 from tvmops.frontend.transform import transform
 from tvmops.integrations.cupy import CuPy as _CuPy
 from tvmops.integrations.torch.library import PyTorch as _PyTorch
+from tvmops.ops import _products
 from tvmops.ops.attention import attention
 from tvmops.ops.clip import clip
 from tvmops.ops.cross_entropy_from_probs import cross_entropy_from_probs
@@ -34,6 +35,7 @@ from tvmops.version import VERSION as __version__
 
 _register(_PyTorch(), _CuPy())
 linear_cross_entropy = _linear_of(softmax_with_cross_entropy)
+linear_cross_entropy._kernels = _products.KERNELS
 
 __all__ = [
     "CorruptFileError",

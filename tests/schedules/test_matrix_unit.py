@@ -1,5 +1,6 @@
 """bfloat16 products on a matrix unit: around a stand-in everywhere, and on AMX if it is here."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -89,8 +90,8 @@ def product(a, b, *, scaled=False):
     return te.unrounded(te.compute((a.shape[0], b.shape[1]), element))
 
 
-def assembly(scaled):
-    variant = plain_variant(product._signature, "bfloat16", {}, {"scaled": scaled})
+def assembly(dtype):
+    variant = plain_variant(product._signature, dtype, {"b": "bfloat16"}, {})
     module = llvm_codegen.compiled(Job(product._source(variant, waits=True), variant, "x86-64-v4"))
     return module.inspect_source("asm")
 
@@ -99,12 +100,17 @@ HAS_AMX = "amx_bf16" in Path("/proc/cpuinfo").read_text()
 ON_AMX = pytest.mark.skipif(not HAS_AMX, reason="this processor has no AMX")
 
 
-@pytest.mark.parametrize("unit", ["stand-in", pytest.param("AMX", marks=ON_AMX)])
-def test_edges_and_blocks(unit):
-    operator = product if unit == "AMX" else Scheduled(product, Machine(16, 4, 32, StandIn))
+@pytest.fixture(params=["stand-in", pytest.param("AMX", marks=ON_AMX)])
+def on_unit(request):
+    return lambda op: op if request.param == "AMX" else Scheduled(op, Machine(16, 4, 32, StandIn))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_edges_and_blocks(on_unit, scaled):
+    operator = functools.partial(on_unit(product), scaled=scaled)
     for m, k, n in (3, 0, 5), (3, 1, 1), (16, 32, 16), (17, 33, 47), (50, 801, 290), (5, 7001, 33):
         a, b = (guarded(normal(*shape).astype(bfloat16), True) for shape in ((m, k), (k, n)))
-        wide_a, wide_b = a.astype(float), b.astype(float)
+        wide_a, wide_b = a.astype(float) * (0.1 if scaled else 1), b.astype(float)
         allowed = 2e-5 * (np.abs(wide_a) @ np.abs(wide_b))
         assert (np.abs(operator(a, b) - wide_a @ wide_b) <= allowed).all()
         if k:
@@ -113,13 +119,31 @@ def test_edges_and_blocks(unit):
             assert finite[:-1, :-1].all() and not (finite[-1].any() or finite[:, -1].any())
 
 
-def test_the_instructions_are_emitted_only_where_they_round_nothing():
-    code = assembly(scaled=False)
+def test_attention_keeps_its_accuracy_and_its_masks(on_unit):
+    q, k, v, up = (
+        normal(1, 2, n, 40, seed=s).astype(bfloat16) for s, n in enumerate((90, 150, 150, 90))
+    )
+    given = {"causal": True, "wrt": (0, 1, 2), "upstream": up}
+    # Only the unit differs, so nearly every result rounds to the same bfloat16.
+    value, gradients = Scheduled(tvmops.attention, Machine(16, 4, 32)).value_and_grad(
+        q, k, v, **given
+    )
+    operator = on_unit(tvmops.attention)
+    for _ in "clean", "with NaN under the mask":
+        found = operator.value_and_grad(q, k, v, **given)
+        for a, b in zip((found[0], *found[1]), (value, *gradients), strict=True):
+            assert (a == b).mean() > 0.98
+            np.testing.assert_allclose(a.astype(float), b.astype(float), rtol=2**-7, atol=2e-5)
+        k[:, :, 90:] = v[:, :, 90:] = np.nan
+
+
+def test_the_instructions_are_emitted_only_for_bfloat16():
+    code = assembly("bfloat16")
     found = re.findall(r"^\t((?:ldtile|tile|tdp)\w+)\t?(.*)", code, re.M)
     assert (found[0][0], found[-1][0]) == ("ldtilecfg", "tilerelease")
     tile = {f"%tmm{6 + j}, %tmm{4 + i}, %tmm{2 * i + j}" for i in (0, 1) for j in (0, 1)}
     assert tile <= {operands for name, operands in found if name == "tdpbf16ps"}
-    assert "tdpbf16ps" not in assembly(scaled=True)
+    assert "tdpbf16ps" not in assembly("float32")
     # None is inlined, even the smallest.
     assert set(re.findall(r"(\w+routine\d+):", code)) == set(
         re.findall(r"call\w*\t(\w+routine\d+)", code)

@@ -121,7 +121,7 @@ class Cases:
                 self._layouts[key] = list(map(search.completed, self._shapes))
             elif "sizes" in self._declared._parts:
                 own = self._declared._parts["sizes"]()
-                named = ({a: (sizes[a.lstrip("*")],) for a in signature.axes} for sizes in own)
+                named: list[Sizes] = [{a: (x[a.lstrip("*")],) for a in signature.axes} for x in own]
                 small = (sizes for sizes in named if search.points(sizes) <= self._most)
                 self._layouts[key] = [layout_of(signature, sizes) for sizes in small]
             else:

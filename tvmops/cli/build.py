@@ -57,6 +57,7 @@ def build(
     types = selection.dtypes(dtypes) or bundling.DEFAULT_TYPES
     start, folders = time.monotonic(), selection.log_folders(log_dir)
     jobs = bundling.plan(operators, targets or ["cpu"], types, extra, settings)
+    jobs = [job for job in jobs if names or bundling.is_usual(job)]
     origins = {operator.__name__: bundling.origin(operator) for operator in operators}
     samples = {}
     for operator in (operator for operator in operators if origins[operator.__name__]):

@@ -36,6 +36,7 @@ _LLVM = {
 def machine_for(job: Job) -> Machine:
     width, unroll, registers = VECTORS.get(job.level, DEFAULT_VECTORS)
     unit, _ = MATRIX_UNITS.get(job.level, (None, []))
+    unit = unit if unit and unit.dtype == job.variant.dtype else None  # Others need all their bits.
     return Machine(width // item_size(job.variant.compute_type), unroll, registers, unit)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 from tvmops.artifacts import logs, lookup
 from tvmops.codegen.jobs import Job
 from tvmops.errors import Error, InvalidArgumentError, NoGradientError
-from tvmops.frontend.declaration import Declared, UserOperator
+from tvmops.frontend.declaration import Declared, TracedBuiltIn, UserOperator
 from tvmops.frontend.variants import variants
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
 from tvmops.runtime.options import checked
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
-from tvmops.runtime.variant import Variant
+from tvmops.runtime.variant import Variant, plain_variant
 
 DEFAULT_TYPES = ("float32", "bfloat16")
 
@@ -68,11 +68,22 @@ def plan(
     return jobs
 
 
+def is_usual(job: Job) -> bool:
+    """Tell whether a bundle of all the built-ins has a kernel. A chain takes seconds to compile.
+
+    So those get only calls of one type that leave out what is optional, unless they are named.
+    """
+    signature, variant = job.operator._signature, job.variant
+    plain = plain_variant(signature, variant.dtype, {}, {})
+    return not isinstance(job.operator, TracedBuiltIn) or replace(variant, gradients=()) == plain
+
+
 def _is_reached(operator: Declared[...], variant: Variant) -> bool:
     """No call asks for a wide upstream unless a result has the leader's type."""
     if not variant.wide_upstream:
         return True
-    return any(r.dtype == variant.dtype for r in operator._spec(variant, lambda: None).results)
+    plain = replace(variant, gradients=(), wide_upstream=False)
+    return any(r.dtype == variant.dtype for r in operator._spec(plain, lambda: None).results)
 
 
 def tuned(

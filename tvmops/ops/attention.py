@@ -45,13 +45,15 @@ def attention(
     (batch, heads, queries, width), (_, groups, keys, value_width) = q.shape, v.shape
     share = heads // groups
     te.require(share * groups == heads, "the heads of q must be a multiple of those of k and v")
-    te.require(window > 0, "window must be at least 1")
+    reach: Tensor = window  # In the body these two are numbers, as their `unset` says.
+    chosen: Tensor = scale
+    te.require(reach > 0, "window must be at least 1")
     for size, whole in (
         zip(mask.shape, (batch, heads, queries, keys), strict=True) if mask is not None else ()
     ):
         message = "mask must broadcast to (batch, heads, queries, keys)"
         te.require(te.any(size == 1, size == whole), message)
-    factor = te.if_then_else(scale > LARGEST, 1 / te.sqrt(te.max(width, 1)), scale)
+    factor = te.if_then_else(chosen > LARGEST, 1 / te.sqrt(te.max(width, 1)), chosen)
 
     def dot(b: Any, g: Any, s: Any, i: Any, j: Any) -> Tensor:
         return over(te.sum, width, lambda a: q[b, g * share + s, i, a] * k[b, g, j, a])
@@ -59,7 +61,7 @@ def attention(
     def score(b: Any, g: Any, s: Any, i: Any, j: Any) -> Tensor:
         value = dots[b, g, s, i, j] * factor
         value = value if softcap is None else softcap * te.tanh(value / softcap)
-        seen = te.all(i - j < window, j - i < te.if_then_else(causal > 0, 1, window))
+        seen = te.all(i - j < reach, j - i < te.if_then_else(causal > 0, 1, reach))
         if mask is not None:
             point = zip((b, g * share + s, i, j), mask.shape, strict=True)
             given = mask(*(te.min(at, size - 1) for at, size in point))

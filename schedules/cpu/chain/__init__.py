@@ -29,7 +29,7 @@ from tvmops.schedules.emitter import Variable
 def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
     c = chain(nest)
     b = blocking(c, knobs)
-    dtype = next(iter(c.tables.values()), nest.stores[0].value).dtype
+    dtype = min(table.dtype for table in c.tables.values())
     body = _Task(c, b, replace(microkernel_for(dtype, machine, knobs), strided=True))
     pairs = minimum(times(axis.extent for axis in c.pairs.axes), 2**40) // maximum(b.rounds, 1)
     lanes_used = minimum(maximum(c.pairs.outer.extent, 1), machine.lanes)

@@ -14,7 +14,9 @@ _ENOUGH_TASKS = 8
 _MOST_TASKS = 16  # Where the inner axis is split to make more.
 _PART_POINTS = 512  # The fewest inner points that repay one more part.
 _PART_SUMS = 2**23  # Elements that all the parts' sums may have together.
-_STREAMED = 16  # Memory bounds a few rows. With such short tiles, prefetching hides their arithmetic.
+_STREAMED = (
+    16  # Memory bounds a few rows. With such short tiles, prefetching hides their arithmetic.
+)
 
 
 @dataclass(frozen=True)

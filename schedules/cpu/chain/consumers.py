@@ -18,14 +18,15 @@ from tvmops.ir.operations import MONOIDS
 from tvmops.runtime.dtypes import BOOL
 from tvmops.schedules.chain import Consumer, needs_tiles
 from tvmops.schedules.contraction import operands
-from tvmops.schedules.cpu.chain.blocking import STRIP
+from tvmops.schedules.cpu.chain.blocking import FEW, STRIP
 from tvmops.schedules.cpu.chain.operands import Operand, Panels
 from tvmops.schedules.cpu.chain.producers import Tile
 from tvmops.schedules.cpu.emitter import CpuEmitter
-from tvmops.schedules.cpu.product.boxes import Box, Matrix, panel
+from tvmops.schedules.cpu.matrix_unit import SIDE
+from tvmops.schedules.cpu.product.boxes import Box, Matrix, padded_panel, panel
 from tvmops.schedules.cpu.product.direct import added
 from tvmops.schedules.cpu.product.microkernel import Microkernel
-from tvmops.schedules.cpu.product.tiles import padded_panel
+from tvmops.schedules.cpu.product.paired import Multiplier
 from tvmops.schedules.emitter import Variable
 from tvmops.schedules.memory import in_bounds
 
@@ -53,15 +54,17 @@ class MatrixProduct:
         microkernel: Microkernel,
         columns: Node,
     ) -> None:
-        self._consumer, self._microkernel, pairs = consumer, microkernel, consumer.pairs
+        microkernel, pairs = microkernel.of(consumer.total.dtype), consumer.pairs
+        self._consumer, self._lanes = consumer, microkernel.lanes
         assert consumer.kept is not None
         self._width = axis(const(1), pairs.axes) if consumer.width is None else consumer.width
         left, right = operands(consumer.term, frozenset([consumer.kept]), frozenset([self._width]))
-        self._crosses, self._masked = (
-            consumer.kept is pairs.inner,
-            left.mask & right.mask is not TRUE,
-        )
-        self._left = save(left.marked if self._masked else left.value)
+        self._crosses, masked = consumer.kept is pairs.inner, (left.mask & right.mask) is not TRUE
+        self._left = save(left.marked if masked else left.value)
+        most = self._sizes(const(STRIP), columns)
+        long = (pairs.outer if self._crosses else pairs.inner).extent >= SIDE
+        long &= consumer.kept.extent > FEW
+        self._multiplier = Multiplier(microkernel, (left.value, right.value), masked, most, long)
         self._right = panels[not self._crosses].plain(Operand(right, self._width))
         self._sums = padded_panel("@crossed", consumer.total.dtype, columns, self._width.extent)
 
@@ -69,18 +72,25 @@ class MatrixProduct:
         self, emit: CpuEmitter, tile: Tile, sums: Mapping[Consumer, Matrix], fresh: Node
     ) -> None:
         assert self._consumer.store
-        counts = tile.strip.size, self._width.extent, tile.columns.size
+        sizes = self._sizes(tile.strip.size, tile.columns.size)
         if self._crosses:
-            given = self._left, self._right.part(tile.first, 0), self._sums, counts[::-1], fresh
+            left, right, to = self._left, self._right.part(tile.first, 0), self._sums
         else:
-            own = sums[self._consumer].part(tile.first, 0)
-            given = self._left.transposed, self._right, own, counts, ~TRUE
+            left, right, to = (
+                self._left.transposed,
+                self._right,
+                sums[self._consumer].part(tile.first, 0),
+            )
         with emit.when(emit.is_given(self._consumer.store.buffer)):
-            self._microkernel.call(emit, *given, self._masked)
+            self._multiplier.begin(emit, left, sizes[0], sizes[2])
+            self._multiplier.add(emit, left, right, to, sizes, fresh if self._crosses else ~TRUE)
+
+    def _sizes(self, outer: Node, inner: Node) -> tuple[Node, ...]:
+        return (outer, self._width.extent, inner)[:: -1 if self._crosses else 1]
 
     def flush(self, emit: CpuEmitter, columns: Box) -> None:
         if self._crosses:
-            lanes, sums = 1 if self._consumer.width is None else self._microkernel.lanes, self._sums
+            lanes, sums = 1 if self._consumer.width is None else self._lanes, self._sums
             with columns.points(emit) as row, Box.of(self._width).vectors(emit, lanes) as at:
                 emit.store(self._consumer.written(emit.read(sums.buffer, sums.at(row, at), lanes)))
 

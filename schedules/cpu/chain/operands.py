@@ -6,9 +6,9 @@ from tvmops.ir.graph import TRUE, Node, ceil_div, const, maximum
 from tvmops.schedules.contraction import Side
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.matrix_unit import SIDE
-from tvmops.schedules.cpu.product.boxes import Box, Matrix, words_of
+from tvmops.schedules.cpu.product.boxes import Box, Matrix, padded_panel, words_of
 from tvmops.schedules.cpu.product.microkernel import Transposition
-from tvmops.schedules.cpu.product.tiles import pack, padded_panel
+from tvmops.schedules.cpu.product.tiles import pack
 
 
 @dataclass(frozen=True)

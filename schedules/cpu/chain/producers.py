@@ -11,12 +11,12 @@ from tvmops.schedules.contraction import operands
 from tvmops.schedules.cpu.chain.blocking import FEW, STRIP
 from tvmops.schedules.cpu.chain.operands import Operand, Panels
 from tvmops.schedules.cpu.emitter import CpuEmitter
-from tvmops.schedules.cpu.product.boxes import Box, matrices_at, words_of
+from tvmops.schedules.cpu.matrix_unit import SIDE
+from tvmops.schedules.cpu.product.boxes import Box, matrices_at, padded_panel, words_of
 from tvmops.schedules.cpu.product.direct import added
 from tvmops.schedules.cpu.product.microkernel import Microkernel
-from tvmops.schedules.cpu.product.tiles import padded_panel
+from tvmops.schedules.cpu.product.paired import Multiplier
 from tvmops.schedules.emitter import Variable, iota
-
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,22 @@ class Producer:
         microkernel: Microkernel,
         columns: Node,
     ) -> None:
+        microkernel = microkernel.of(table.dtype)
         self._table, self._pairs, self._microkernel = table, pairs, microkernel
         self._columns, (term, along) = columns, table.args
         # The second half takes a long sum's later blocks.
         self.tile = padded_panel("@tile", table.dtype, 2 * columns, const(STRIP))
         pair = sorted((pairs.outer, pairs.inner), key=lambda axis: axis.order)
         self._sides = None
-        if table.op == "sum" and table.dtype == microkernel.dtype and sides(term, pair):
+        if table.op == "sum" and sides(term, pair):
             found = operands(term, *(frozenset([axis]) for axis in pair))
             outer, inner = (Operand(found[pair.index(a)], along) for a in pairs.axes[-2:])
             self._masked = outer.masked or inner.masked
+            most = columns, const(STRIP), minimum(along.extent, microkernel.depth)
+            values = inner.side.value, outer.side.value
+            self._multiplier = Multiplier(
+                microkernel, values, self._masked, most, along.extent >= SIDE
+            )
             self._sides = (
                 panels[1].plain(inner),
                 panels[0].plain(outer),
@@ -78,7 +84,8 @@ class Producer:
             )
         with emit.when(~few):
             right = turned.part(start, tile.first)
-            kernel.call(emit, left, right, self.tile, sizes, start.equals(0), self._masked)
+            self._multiplier.begin(emit, left, tile.columns.size, count)
+            self._multiplier.add(emit, left, right, self.tile, sizes, start.equals(0))
 
     def _directly(self, emit: CpuEmitter, tile: Tile, start: Node, count: Node) -> None:
         (term, along), combine = self._table.args, MONOIDS[self._table.op].combine

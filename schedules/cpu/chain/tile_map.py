@@ -14,8 +14,8 @@ from tvmops.schedules.cpu.chain.producers import Tile
 from tvmops.schedules.cpu.chain.totals import Totals
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.matrix_unit import SIDE
-from tvmops.schedules.cpu.product.boxes import Matrix
-from tvmops.schedules.cpu.product.tiles import pack, padded_panel
+from tvmops.schedules.cpu.product.boxes import Matrix, padded_panel
+from tvmops.schedules.cpu.product.tiles import pack
 from tvmops.schedules.cpu.sweep import running
 
 

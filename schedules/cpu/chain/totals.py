@@ -9,7 +9,8 @@ from tvmops.ir.operations import MONOIDS
 from tvmops.passes.online import finite
 from tvmops.schedules.chain import Chain, Consumer
 from tvmops.schedules.cpu.emitter import THREADS, CpuEmitter, planned
-from tvmops.schedules.cpu.product.boxes import Box, Matrix, panel
+from tvmops.schedules.cpu.matrix_unit import SIDE
+from tvmops.schedules.cpu.product.boxes import Box, Matrix, panel, rounded_up
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def totals(
     for consumer in (c for c in chain.consumers if c.kept is chain.pairs.outer):
         total, width = consumer.total, consumer.width
         dtype = "float64" if wide and total.op == "sum" and "float" in total.dtype else total.dtype
-        shape = (const(1), rows) if width is None else (rows, width.extent)
+        shape = (const(1), rows) if width is None else (rounded_up(rows, SIDE), width.extent)
         matrices[consumer] = panel("@totals", dtype, *shape, owners)
         if width is not None and total in chain.online.moved:
             factors[consumer] = panel("@factors", dtype, const(1), rows)

@@ -27,8 +27,8 @@ from tvmops.schedules.cpu.matrix_unit import SIDE
 from tvmops.schedules.cpu.product.blocking import Blocking, blocking
 from tvmops.schedules.cpu.product.boxes import Block, Matrix, rounded_up, spacing
 from tvmops.schedules.cpu.product.direct import axpy, dots
-from tvmops.schedules.cpu.product.microkernel import microkernel_for
-from tvmops.schedules.cpu.product.tiles import Tiles, tiles
+from tvmops.schedules.cpu.product.microkernel import Microkernel, microkernel_for
+from tvmops.schedules.cpu.product.tiles import Tiles
 from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.emitter import Variable
 
@@ -37,7 +37,7 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
     c = contraction(nest)
     microkernel = microkernel_for(c.total.dtype, machine, knobs)
     b = blocking(c, microkernel, knobs)
-    body = _Task(c, b, tiles(c, b, microkernel, machine.matrix_unit))
+    body = _Task(c, b, microkernel)
     terms = minimum(times(axis.extent for axis in c.summed), 2**20)
     elements = minimum(b.results, 2**40) * (1 + terms // select(b.methods["tiles"], 16, 2))
     steps = [
@@ -48,12 +48,13 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
 
 
 class _Task:
-    def __init__(self, c: Contraction, b: Blocking, tiles: Tiles) -> None:
-        self._c, self._b, self._tiles, self._lanes = c, b, tiles, tiles.microkernel.lanes
+    def __init__(self, c: Contraction, b: Blocking, microkernel: Microkernel) -> None:
+        self._c, self._b, self._lanes = c, b, microkernel.lanes
+        self._tiles = Tiles(c, b, microkernel) if c.left else None
         # A sum of one block is finished at once, so each box of columns can take the same memory.
         slots = select(b.summed.count > 1, ceil_div(b.columns.count, b.ranges), 1)
         self._spacing = spacing(b.columns.capacity, c.total.dtype)
-        self._slot = rounded_up(b.rows.capacity, SIDE if tiles.unit else 1) * self._spacing
+        self._slot = rounded_up(b.rows.capacity, SIDE if microkernel.unit else 1) * self._spacing
         self._area = slots * self._slot
         owners = select(b.parts > 1, b.pieces * b.parts, THREADS)
         self._sums = Buffer("@sums", c.total.dtype, (owners, self._area), True, scratch=True)
@@ -77,7 +78,7 @@ class _Task:
 
         with emit.loop(count, "block") as turn:
             summed, last = b.summed.box(start + turn, c.limits), turn.equals(count - 1)
-            if runs["tiles"] is not FALSE:
+            if self._tiles:
                 with emit.when(runs["tiles"]):
                     self._tiles.begin(emit, rows, summed)
             with emit.loop(own_boxes, "columns") as box:
@@ -101,7 +102,7 @@ class _Task:
     def _add(self, emit: CpuEmitter, block: Block, runs: Mapping[str, Node]) -> None:
         for name in (name for name, test in runs.items() if test is not FALSE):
             with emit.when(runs[name]):
-                if name == "tiles":
+                if self._tiles and name == "tiles":
                     self._tiles.add(emit, block)
                 else:
                     (dots if name == "dots" else axpy)(emit, block, self._c.term, self._lanes)

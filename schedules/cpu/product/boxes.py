@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from tvmops.ir.graph import (
+    TRUE,
     Buffer,
     Node,
     Operand,
@@ -14,15 +15,18 @@ from tvmops.ir.graph import (
     loads,
     maximum,
     minimum,
+    select,
     substitute,
     times,
 )
 from tvmops.ir.indexing import unravelled
 from tvmops.runtime.dtypes import item_size
 from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter, planned
+from tvmops.schedules.cpu.matrix_unit import SIDE
 from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.memory import address_of
 
+TERMS = 2 * SIDE  # In one instruction of a matrix unit.
 _ONE = const(1)
 
 
@@ -171,6 +175,11 @@ def panel(name: str, dtype: str, rows: Node, columns: Node, owners: Node = THREA
     apart = spacing(columns, dtype)
     buffer = Buffer(name, dtype, (owners, rows * apart), temporary=True, scratch=True)
     return Matrix(buffer, THREAD * planned(rows * apart), planned(apart))
+
+
+def padded_panel(name: str, dtype: str, rows: Node, columns: Node, used: Node = TRUE) -> Matrix:
+    """Return a panel in which a square may reach past the last row."""
+    return panel(name, dtype, rounded_up(rows, TERMS), columns, select(used, THREADS, 0))
 
 
 def words_of(*matrices: Matrix) -> list[Node]:

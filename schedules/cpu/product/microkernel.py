@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from tvmops.ir.graph import Node, apply, bits_as, cast, ceil_div, const, intern, select
 from tvmops.runtime.dtypes import INDEX, item_size
 from tvmops.schedules.contraction import ABSENT
-from tvmops.schedules.cpu.emitter import CpuEmitter
+from tvmops.schedules.cpu.emitter import CACHE_LINE, CpuEmitter
+from tvmops.schedules.cpu.matrix_unit import MatrixUnit
 from tvmops.schedules.cpu.product.boxes import Matrix, matrices_at, spacing, words_of
 from tvmops.schedules.cpu.schedule import Machine
 from tvmops.schedules.emitter import Variable
@@ -30,6 +31,11 @@ class Microkernel:
     vectors: int
     depth: int  # The most terms in a call. The left's rows are then a constant distance apart,
     strided: bool = False  # unless this lets it lie in any way.
+    unit: type[MatrixUnit] | None = None  # One that may take its place.
+
+    def of(self, dtype: str) -> "Microkernel":
+        """A panel has room for only one cache line past the end of a row."""
+        return replace(self, dtype=dtype, lanes=min(self.lanes, CACHE_LINE // item_size(dtype)))
 
     def call(
         self,
@@ -98,7 +104,9 @@ def microkernel_for(dtype: str, machine: Machine, knobs: Mapping[str, int]) -> M
     vectors = knobs.get("vectors", machine.registers // 8)
     # Beside its sums, a tile holds one row of the right panel and one number of the left.
     rows = min((machine.registers - vectors - 1) // vectors, _MOST_ROWS)
-    return Microkernel(dtype, machine.lanes, rows, vectors, knobs.get("depth", 384))
+    return Microkernel(
+        dtype, machine.lanes, rows, vectors, knobs.get("depth", 384), unit=machine.matrix_unit
+    ).of(dtype)
 
 
 def _steps(emit: CpuEmitter, count: Node, unroll: int) -> Iterator[Node]:

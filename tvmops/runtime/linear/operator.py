@@ -8,7 +8,7 @@ from tvmops.runtime.backend import ArrayBackend, Layout, Layouts
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.differentiable import Arrays, Backward, Differentiable, Options, Positions
 from tvmops.runtime.linear.chunks import ChunkedPass
-from tvmops.runtime.linear.products import Products, products_for
+from tvmops.runtime.linear.products import KernelProducts, Kernels, Products, products_for
 from tvmops.runtime.linear.signature import HIDDEN, MATRIX, NAME, LinearCall, check, signature_for
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.outs import check_gradient_out, check_result_outs
@@ -21,6 +21,8 @@ def linear_of(loss: Operator[...]) -> "LinearCrossEntropy":
 
 
 class LinearCrossEntropy(Differentiable[...]):
+    _kernels: Kernels = ()  # A bundle has none, and takes the array library's products.
+
     def __init__(self, loss: Operator[...]) -> None:
         super().__init__(signature_for(loss._signature))
         self._loss = loss
@@ -118,7 +120,11 @@ class LinearCrossEntropy(Differentiable[...]):
     ) -> tuple[LinearCall, Products]:
         layouts = tuple(None if array is None else backend.layout(array) for array in arrays)
         call = check(self._signature, layouts, options, wrt)
-        return call, products_for(backend, arrays[HIDDEN], arrays[MATRIX], call.real)
+        products = products_for(backend, arrays[HIDDEN], arrays[MATRIX], call.real)
+        narrow = all(backend.layout(arrays[i])[1].name == "bfloat16" for i in (HIDDEN, MATRIX))
+        if self._kernels and narrow and backend.gpu is None:
+            return call, KernelProducts(products, self._kernels)
+        return call, products
 
 
 def _upstream(backend: ArrayBackend, call: LinearCall, given: Any) -> Any:
