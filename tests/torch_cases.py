@@ -39,6 +39,12 @@ def _two(rows):
     return randn(rows, 37), randn(37, seed=1)
 
 
+def _log_probs_and_entropy(hidden, matrix, labels):
+    log_p = (hidden @ matrix.T).log_softmax(-1)
+    entropy = -(log_p.exp() * log_p).sum(-1) * (labels >= 0)
+    return entropy - F.nll_loss(log_p, labels, reduction="none")
+
+
 # For each name: ours, PyTorch's, and the inputs for a number of rows.
 CALLS = {
     "softmax_with_cross_entropy": (
@@ -59,6 +65,23 @@ CALLS = {
             F.linear(hidden, matrix, bias), labels
         ),
         lambda rows: (randn(rows, 5), randn(37, 5, seed=1), randn(37, seed=2), labels_for(rows)),
+    ),
+    "attention": (
+        functools.partial(tvmops.attention, causal=True),
+        functools.partial(F.scaled_dot_product_attention, is_causal=True),
+        lambda rows: tuple(randn(2, 3, n, 5, seed=s) for s, n in enumerate((rows, 9, 9))),
+    ),
+    "linear_log_probs": (
+        lambda *arrays: torch.add(*tvmops.linear_log_probs(*arrays)),
+        _log_probs_and_entropy,
+        lambda rows: (randn(rows, 5), randn(37, 5, seed=1), labels_for(rows)),
+    ),
+    "linear_distillation": (
+        tvmops.linear_distillation,
+        lambda x, w, y, t: F.kl_div(
+            (x @ w.T).log_softmax(-1), (y @ t.T).log_softmax(-1), reduction="none", log_target=True
+        ).sum(-1),
+        lambda rows: (randn(rows, 5), randn(37, 5, seed=1), randn(rows, 4), randn(37, 4, seed=2)),
     ),
     "softmax": (tvmops.softmax, lambda x: x.softmax(-1), _one),
     "log_softmax": (tvmops.log_softmax, lambda x: x.log_softmax(-1), _one),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from declaring import assert_close, normal
 from ml_dtypes import bfloat16
+from operators import CHAINS
 from typed_operators import add_and_sum, exact, picked
 
 import tvmops
@@ -95,7 +96,7 @@ def test_transform_with_no_floats():
     assert tvmops.transform(lambda a, k: a * k, X.astype("f"), 2).dtype == np.float32
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in CHAINS])
 def test_a_built_ins_signature_promises_no_more_than_its_trace(name):
     op = BUILT_IN[name]
     for variant in (v for v in variants(op._signature, "bfloat16", {}, {}) if not v.gradients):

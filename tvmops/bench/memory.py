@@ -8,7 +8,7 @@ import ctypes
 import re
 from pathlib import Path
 
-from tvmops.bench.task import TimedCall
+from tvmops.bench.task import Run, TimedCall
 
 # Linux counts resident pages to within some hundred kilobytes, which would swamp a smaller input.
 SMALLEST_INPUT = 2**24
@@ -20,14 +20,18 @@ def extra_share(call: TimedCall) -> float | None:
     if call.input_bytes < SMALLEST_INPUT:
         return None
     try:
-        ctypes.CDLL(None).malloc_trim(0)  # Else freed pages would be used again, uncounted.
-        Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
-        before = _peak_bytes()
+        extra = extra_bytes(call.run) + call.reused_bytes
     except (OSError, AttributeError):
         return None
-    results = call.run()
-    extra = _peak_bytes() - before - sum(result.nbytes for result in results) + call.reused_bytes
     return max(extra, 0) / call.input_bytes
+
+
+def extra_bytes(run: Run) -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # Else freed pages would be used again, uncounted.
+    Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+    before = _peak_bytes()
+    results = run()
+    return _peak_bytes() - before - sum(result.nbytes for result in results)
 
 
 def _peak_bytes() -> int:

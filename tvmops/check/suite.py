@@ -193,7 +193,7 @@ def _cases(
     if not isinstance(operator, BundledOperator):
         assert declared
         return Cases(declared, seed, settings, shapes=shapes)
-    if declared:
+    if declared and (operator._samples is None or settings or shapes):  # Samples need no TVM.
         return Cases(declared, seed, settings, list(operator._variants.values()), shapes=shapes)
     if settings:
         raise InvalidArgumentError(

@@ -14,7 +14,7 @@ from tvmops.cli.output import print_json, progress
 from tvmops.codegen.jobs import Job
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend import bundling
-from tvmops.frontend.declaration import Declared
+from tvmops.frontend.declaration import Declared, UserOperator
 from tvmops.ops import BUILT_IN
 
 
@@ -60,7 +60,7 @@ def build(
     jobs = [job for job in jobs if names or bundling.is_usual(job)]
     origins = {operator.__name__: bundling.origin(operator) for operator in operators}
     samples = {}
-    for operator in (operator for operator in operators if origins[operator.__name__]):
+    for operator in (operator for operator in operators if isinstance(operator, UserOperator)):
         try:
             samples[operator.__name__] = _samples(
                 operator, jobs, selection.settings(operator, sets, operators)

@@ -31,7 +31,7 @@ def list_operators(
         print(f"{entry['name']}{entry['signature']}")
         gradients = f"Gradients: {', '.join(entry['gradients']) or 'none'}."
         print("    " + f"{entry['summary']} {gradients}".lstrip())
-        if entry.get("origin") not in (None, entry["name"]):
+        if entry.get("origin"):
             print(f"    Built from {entry['origin']}.")
         if bundle:
             print(f"    Targets: {', '.join(entry['targets'])}. Built by {entry['built_by']}.")

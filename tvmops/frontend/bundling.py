@@ -133,11 +133,9 @@ def _check_included(
 
 
 def origin(operator: Declared[...]) -> str | None:
-    """Return the name by which a command finds an operator whose bundle needs samples."""
-    if not isinstance(operator, UserOperator):
+    """Return the name by which a command finds a user's operator."""
+    if not isinstance(operator, UserOperator) or operator._sealed:
         return None
-    if operator._sealed:
-        return operator.__name__
     if operator._found_by:
         return operator._found_by[1][0]
     return f"{operator._parts['body'].__code__.co_filename}:{operator.__name__}"

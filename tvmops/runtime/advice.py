@@ -27,8 +27,7 @@ def for_missing(manifest: Manifest, folder: Path, entry: Entry, wanted: Variant)
     wanted = replace(wanted, types=wide)
     lack = f"{signature.name}: the bundle has no kernel for {wanted}."
     flags = _flags(signature, wanted)
-    of_user = entry.origin not in (None, signature.name)
-    if of_user and flags <= {flag for variant in held for flag in _flags(signature, variant)}:
+    if entry.origin and flags <= {flag for variant in held for flag in _flags(signature, variant)}:
         # The build tried this variant, and left it out.
         forward = replace(wanted, gradients=(), wide_upstream=False)
         if any(variant.serves(forward, signature) for variant in held):

@@ -44,7 +44,7 @@ class Samples:
 class Entry:
     """An operator's argument rules, and its kernels by symbol.
 
-    One with samples has an `origin`, which names it as a command would: a user's is `file.py:name`.
+    Only a user's operator has an `origin`, which names it as a command would: `file.py:name`.
     """
 
     signature: Signature
