@@ -97,21 +97,19 @@ def functions(
         body = bodies[choice.step.body] = _Function(program, known or {}, routines)
         with body.emit.loop(_END - _BEGIN, choice.rule) as task:
             choice.step.body(body.emit, _BEGIN + task)
-    names = {step: f"{symbol}_{number}" for number, step in enumerate(bodies)}
-    entry = _Function(program, known or {}, routines)
-    for number, name in enumerate(names.values()):
+    addresses, steps, size = _plan(choices, bodies)
+    numbered = dict(enumerate(bodies.values()))
+    counts = [const(len(addresses)), const(len(choices))]
+    # Not in the entry, where a division by the count of threads could run for thread 0 of a step.
+    for number, words in (_PLAN, [size, *addresses, *steps]), (_COUNT, counts):
+        numbered[number] = _Function(program, known or {}, routines)
+        numbered[number].write(words)
+    entry, named = _Function(program, known or {}, routines), {}
+    for place, (number, function) in enumerate(numbered.items()):
+        named[name := f"{symbol}_{place}"] = function.finished()
         with entry.emit.when(entry.emit.adopt(entry.body, INDEX).equals(number)):
             entry.emit.add(tirx.Evaluate(tirx.call_extern("int32", name, *entry.parameters)))
-    addresses, steps, size = _plan(choices, bodies)
-    counts = [const(len(addresses)), const(len(choices))]
-    for number, words in (_PLAN, [size, *addresses, *steps]), (_COUNT, counts):
-        with entry.emit.when(entry.emit.adopt(entry.body, INDEX).equals(number)):
-            entry.write(words)
-    return {
-        **routines.functions,
-        **{names[step]: body.finished() for step, body in bodies.items()},
-        symbol: entry.finished(),
-    }
+    return {**routines.functions, **named, symbol: entry.finished()}
 
 
 def _plan(

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from processes import NO_TORCH, NO_TVM, run_python
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 from torch_cases import gradients, randn
 
@@ -64,6 +65,11 @@ def test_transposed_heads_and_autocast():
     assert_like_pytorch(*inputs, is_causal=True)
     with torch.autocast("cpu"):
         assert_close(ours(*inputs), F.scaled_dot_product_attention(*inputs), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("describe", [causal_upper_left, causal_lower_right])
+def test_a_mask_that_is_only_described(describe):
+    assert_like_pytorch(*arrays((1, 2, 5, 8), *[(1, 2, 9, 8)] * 2), attn_mask=describe(5, 9))
 
 
 def test_a_window_hides_nan():

@@ -34,10 +34,10 @@ def seeds(quick, count):
     return [*quick, *slow]
 
 
-def plan(operator, wrt, **sizes):
+def plan(operator, wrt, options=None, **sizes):
     """Return the nests that run at these sizes, and the bytes of the largest temporary."""
     variant = replace(plain_variant(operator._signature, "float32", {}, {}), gradients=wrt)
-    known = {f"#{name}": size for name, size in sizes.items()}
+    known = {f"#{name}": size for name, size in sizes.items()} | (options or {})
     found = nests(operator._program(variant).function)
     found = [nest for nest in found if evaluate(formula(nest.when), known)]
     stored = (s.buffer for nest in found for s in nest.stores if s.buffer.temporary)
@@ -248,3 +248,78 @@ def test_a_layer_is_stored_unless_it_is_far_wider_than_its_input():
     for m in 40, 41:
         arrays = normal(70, 5), normal(m, 5), normal(m, 9)
         assert_like_torch(layers, lambda x, up, down: (x @ up.T).tanh() @ down, *arrays)
+
+
+@tvmops.operator(x="batch n w", to_q="w w", to_k="w w", to_v="w w", back="w w")
+def block(x, to_q, to_k, to_v, back, *, heads: int = 2):
+    """Attention between its four projections, with the heads packed in one axis."""
+    batch, n, w = x.shape
+    d = w // heads
+
+    def project(y, matrix):
+        return te.compute(
+            x.shape, lambda b, i, c: over(te.sum, w, lambda a: y[b, i, a] * matrix[a, c])
+        )
+
+    def dot(b, h, i, j):
+        return over(te.sum, d, lambda a: q[b, i, h * d + a] * k[b, j, h * d + a])
+
+    def mix(b, i, c):
+        return over(te.sum, n, lambda j: p[b, c // d, i, j] * v[b, j, c])
+
+    q, k, v = (project(x, matrix) for matrix in (to_q, to_k, to_v))
+    p = tvmops.softmax(te.compute((batch, heads, n, n), dot))
+    return project(te.compute(x.shape, mix), back)
+
+
+def test_packed_heads_are_not_stored():
+    wrt = ("x", "to_q", "to_k", "to_v", "back")
+    assert plan(block, wrt, {"heads": 2}, batch=1, n=10**5, w=8)[1] <= 10**5 * 8 * 8
+
+
+@pytest.mark.thorough
+def test_a_whole_attention_block():
+    def reference(x, *matrices, heads):
+        q, k, v = ((x @ m).unflatten(2, (heads, -1)).transpose(1, 2) for m in matrices[:3])
+        return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2) @ matrices[3]
+
+    for batch, n, w, heads in (2, 70, 12, 3), (1, 5, 4, 4), (0, 5, 4, 2), (2, 64, 64, 4):
+        matrices = (normal(w, w, seed=seed) / w for seed in range(4))
+        assert_like_torch(block, reference, normal(batch, n, w), *matrices, heads=heads)
+
+
+@tvmops.operator(hidden="batch n d", matrix="m d", tokens="int batch n")
+def next_token(hidden, matrix, tokens):
+    (batch, n, d), m = hidden.shape, matrix.shape[0]
+
+    def logit(b, t, c):
+        return over(te.sum, d, lambda a: hidden[b, t, a] * matrix[c, a])
+
+    log_p = tvmops.log_softmax(te.compute((batch, n, m), logit))
+    return te.compute((batch, n - 1), lambda b, t: log_p[b, t, tokens[b, t + 1]])
+
+
+def test_a_head_that_picks_the_next_token():
+    def reference(hidden, matrix, tokens):
+        return (hidden @ matrix.T).log_softmax(-1)[:, :-1].gather(2, tokens[:, 1:, None])[..., 0]
+
+    tokens = np.arange(140).reshape(2, 70) * 7 % 300
+    assert_like_torch(next_token, reference, normal(2, 70, 5), normal(300, 5), tokens)
+    sizes = {"batch": 2, "n": 10**5, "m": 10**5, "d": 8}
+    assert plan(next_token, ("hidden", "matrix"), **sizes)[1] <= 2 * 10**5 * 8 * 8
+
+
+def test_a_mask_of_the_keys_alone_skips_tiles_both_ways():
+    @tvmops.operator(q="n d", k="m d", v="m e", length="int")
+    def padded(q, k, v, length):
+        dots, (m, e) = products(q, k), v.shape
+        s = te.compute(
+            dots.shape, lambda i, j: te.if_then_else(j < length(), dots[i, j], -math.inf)
+        )
+        p = tvmops.softmax(s)
+        return te.compute(
+            (q.shape[0], e), lambda i, c: over(te.sum, m, lambda j: p[i, j] * v[j, c])
+        )
+
+    found, _ = plan(padded, ("q", "k", "v"), n=99, m=99, d=8, e=8)
+    assert [chain(nest).live is TRUE for nest in found if nest.kind == "chain"] == [False, False]

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tvmops.ir.graph import Node, apply, const, is_natural, maximum, rebuilt, select, walk
 from tvmops.runtime.dtypes import INDEX
@@ -34,7 +34,10 @@ def divided(op: str, a: Node, b: Node) -> Node:
 
 def length(axis: Node) -> Node:
     """Return an axis's size as it was written. It is not negative where the axis has any point."""
-    size = axis.extent
+    return _as_written(axis.extent)
+
+
+def _as_written(size: Node) -> Node:
     return canonical(size.args[0] if size.op == "max" and size.args[1] is const(0) else size)
 
 
@@ -103,7 +106,12 @@ def radix_pairs(index: Node) -> Iterator[tuple[Node, Node]]:
 def digits(index: Node, size: Node) -> tuple[Node, ...] | None:
     """Return the axes, outermost first, through which an index counts from 0 to `size`, if any."""
     if index.op == "axis":
-        return (index,) if index.extent is size else None
+        return (index,) if index.extent is size or length(index) is _as_written(size) else None
+    found = _digits(index, size, canonical)
+    return _digits(index, size, _as_written) if found is None else found
+
+
+def _digits(index: Node, size: Node, form: Callable[[Node], Node]) -> tuple[Node, ...] | None:
     left, span = set(index.axes), const(1)
     found: list[Node] = []
     while left:
@@ -114,8 +122,8 @@ def digits(index: Node, size: Node) -> tuple[Node, ...] | None:
             return None
         found.insert(0, axis)
         left.remove(axis)
-        index, span = canonical(index - axis * span), canonical(span * axis.extent)
-    return tuple(found) if index is const(0) and span is canonical(size) else None
+        index, span = canonical(index - axis * span), canonical(span * form(axis.extent))
+    return tuple(found) if index is const(0) and span is form(size) else None
 
 
 def unravelled(number: Node, sizes: Sequence[Node]) -> list[Node]:

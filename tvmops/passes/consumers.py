@@ -6,20 +6,23 @@ from dataclasses import replace
 
 from tvmops.ir.axes import rename
 from tvmops.ir.cutting import Holder
-from tvmops.ir.factors import is_proportional, summed_over, unnested
+from tvmops.ir.factors import conjuncts, is_proportional, summed_over, unmasked, unnested
 from tvmops.ir.function import Function, Stage, new_stage
 from tvmops.ir.graph import (
     TRUE,
     Buffer,
     Node,
     apply,
+    axes_of,
     axis,
+    identity,
     intern,
     load,
     reduce,
     select,
     substitute,
 )
+from tvmops.ir.indexing import canonical
 from tvmops.ir.operations import NONZERO, SCATTER
 from tvmops.passes.tables import Family, families, picked
 
@@ -39,6 +42,21 @@ def pair_gathers(function: Function) -> set[Node]:
     }
 
 
+def masks(function: Function) -> dict[Node, Node]:
+    """Return the tests that mask a table along one axis of its pairs, each with the other axis.
+
+    A gradient's sum along that one must keep the test, or its tiles could not be skipped.
+    """
+    found = {}
+    for family in families(function):
+        for stage in (stage for stage in family.consumers if stage.kind == "reduce"):
+            pair = set(family.pair_of(stage))
+            for test in conjuncts(unmasked(stage.value.args[0], identity(stage.value).data)[0]):
+                if len(others := pair - test.axes) == 1:
+                    found[test] = others.pop()
+    return found
+
+
 def shaped_consumers(function: Function) -> Function:
     while True:
         found = families(function)
@@ -54,10 +72,14 @@ def _picks(function: Function, family: Family) -> Function | None:
     for read in sorted(family.picks, key=lambda read: read.order):
         place = picked(family, read)
         assert place is not None
-        along = axis(read.data.shape[place], read.axes)
-        each = load(read.data, (*read.args[:place], along, *read.args[place + 1 :]), read.dtype)
-        term = select(along.equals(read.args[place]), each, 0)
-        sums[read] = hold(reduce("sum", term, along), "picked")
+        own = axes_of(read.data.shape)
+        rows = {own[n]: at for n, at in enumerate(read.args) if n != place}
+        # An index such as `t + 1` is solved for its axis.
+        solved = {a: canonical(row - at + a) for row, at in rows.items() for a in at.axes}
+        term = select(
+            own[place].equals(rename(read.args[place], solved)), load(read.data, own, read.dtype), 0
+        )
+        sums[read] = rename(hold(reduce("sum", term, own[place]), "picked"), rows)
     stages = (replace(stage, value=substitute(stage.value, sums)) for stage in function.stages)
     return function.with_stages([*hold.stages, *stages]) if sums else None
 

@@ -18,10 +18,29 @@ STORING_COST = 24
 def inlined(function: Function, marks: bool = False) -> Function:
     """With `marks`, an index that may leave an inlined stage is kept for the bounds pass.
 
-    Readers are decided first, so that each stage knows all the places at which it is read.
+    A reshape that splits an axis stays at first, so that the reductions behind it take its axes.
     """
     function = cut(function)
-    pinned = {buffer for custom in function.custom_gradients for buffer in custom.buffers}
+    if reshapes := {stage.buffer for stage in function.stages if _splits(stage)}:
+        function = _inlined(function, marks, reshapes)
+    return _inlined(function, marks, set())
+
+
+def _splits(stage: Stage) -> bool:
+    read = stage.value
+    if stage.is_result or read.op != "load" or not read.data.temporary:
+        return False
+    return any(
+        len(digits(*each) or ()) > 1 for each in zip(read.args, read.data.shape, strict=True)
+    )
+
+
+def _inlined(function: Function, marks: bool, pinned: set[Buffer]) -> Function:
+    """Readers are decided first, so that each stage knows all the places at which it is read."""
+    pinned = pinned | {buffer for custom in function.custom_gradients for buffer in custom.buffers}
+    pinned |= {
+        read.data for check in function.checks for read in loads([check.bad, check.position])
+    }
     reads: dict[Buffer, dict[Node, None]] = defaultdict(dict)
     meanings: dict[Node, Node] = {}
     kept = []

@@ -8,13 +8,14 @@ from tvmops.ir.function import Check, Function, Stage
 from tvmops.ir.graph import Buffer, Node, reduce
 from tvmops.ir.verifier import verify
 from tvmops.passes import bounds, faults
-from tvmops.passes.consumers import pair_gathers, shaped_consumers
+from tvmops.passes.consumers import masks, pair_gathers, shaped_consumers
 from tvmops.passes.hoist import hoisted
 from tvmops.passes.inline import inlined
 from tvmops.passes.merge import merged_reductions
 from tvmops.passes.products import gathered_products
 from tvmops.passes.separate import separated
 from tvmops.passes.simplify import simplified
+from tvmops.passes.split import with_split_axes
 from tvmops.transforms.adjoint import Adjoint
 from tvmops.transforms.vjp import vjp
 
@@ -45,7 +46,9 @@ def _bounds(function: Function, goal: Goal) -> Function:
 
 
 def _vjp(function: Function, goal: Goal) -> Function:
-    return vjp(function, goal.seeds, goal.gradients, goal.real, pair_gathers(function))
+    return vjp(
+        function, goal.seeds, goal.gradients, goal.real, pair_gathers(function), masks(function)
+    )
 
 
 def _total(function: Function, goal: Goal) -> Function:
@@ -70,6 +73,7 @@ PASSES: dict[str, Callable[[Function, Goal], Function]] = {
     "inline": lambda function, goal: inlined(function, marks=goal.checks is None),
     "bounds": _bounds,
     "simplify": lambda function, goal: simplified(function),
+    "split axes": lambda function, goal: with_split_axes(function),
     "separate": lambda function, goal: separated(function),
     "vjp": _vjp,
     "faults": lambda function, goal: (faults.reported if goal.waits else faults.poisoned)(function),

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from tvmops.ir.factors import sides, spans
 from tvmops.ir.function import Function, Stage
-from tvmops.ir.graph import FALSE, Buffer, Node, axis, walk
+from tvmops.ir.graph import FALSE, Buffer, Node, axis, const, walk
+from tvmops.ir.indexing import linear
 from tvmops.ir.nest import Pairs
 from tvmops.ir.operations import OPERATIONS
 from tvmops.runtime.signature import GRADIENT
@@ -48,7 +49,7 @@ class Family:
 def families(function: Function) -> list[Family]:
     """Return the families, which share no stage. Each grows from a product of the forward pass."""
     others = (stage for stage in function.stages if not stage.buffer.name.startswith(GRADIENT))
-    roots = [(s, pairs) for s in function.with_stages(others).stages if (pairs := _pairs(s))]
+    roots = [(s, pairs) for s in function.with_stages(others).stages if (pairs := pairs_of(s))]
     grown = [
         family
         for root, pairs in roots
@@ -66,7 +67,7 @@ def members(function: Function) -> set[Buffer]:
     return {stage.buffer for family in families(function) for stage in family.meanings}
 
 
-def _pairs(stage: Stage) -> Pairs | None:
+def pairs_of(stage: Stage) -> Pairs | None:
     """Return the axes of a reduction over the features of two arrays' rows."""
     if not _is_plain_reduction(stage):
         return None
@@ -181,10 +182,9 @@ def picked(family: Family, read: Node) -> int | None:
     table = family.tables[read.data]
     for along in reversed(family.pair_of(table)):
         place = table.axes.index(along)
-        rest = [(at, size) for at, size in zip(read.args, read.data.shape, strict=True)]
-        del rest[place]
-        plain = all(at.op == "axis" and at.extent is size for at, size in rest)
-        if plain and len(read.axes) == len(rest) == len({at for at, _ in rest}):
+        rest = read.args[:place] + read.args[place + 1 :]
+        steps = {own for at in rest for own in at.axes if (linear(at, own) or [0])[0] is const(1)}
+        if all(len(at.axes) == 1 for at in rest) and len(rest) == len(steps) == len(read.axes):
             return place
     return None
 
@@ -197,6 +197,7 @@ def _companions(
         other = function.definitions.get(read.data)
         if (
             not other
+            or other.buffer is not read.data
             or other in family.meanings
             or not _is_whole(read)
             or read.axes - set(meanings)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tvmops.ir.axes import either, in_memory_order, rename, split_test
 from tvmops.ir.cutting import Holder
+from tvmops.ir.factors import conjuncts
 from tvmops.ir.graph import TRUE, Node, apply, cast, const, reduce, select, walk
 from tvmops.ir.operations import NONZERO
 from tvmops.transforms.singularities import is_exponential
@@ -35,11 +36,15 @@ class Adjoint:
         live, *factors = (rename(node, meanings, hold) for node in (self.live, *self.factors))
         return Adjoint(live, tuple(factors))
 
-    def summed(self, axes: Iterable[Node], dtype: str) -> "Adjoint":
-        """Add up along axes. What an axis does not vary stays outside its sum."""
+    def summed(
+        self, axes: Iterable[Node], dtype: str, masks: Mapping[Node, Node] | None = None
+    ) -> "Adjoint":
+        """Add up along axes. What an axis does not vary stays outside its sum, but for its `masks`."""
         result = self
         for along in reversed(in_memory_order(list(axes), self.value(dtype))):
             live, inner = split_test(result.live, along)
+            for test in conjuncts(live) if masks else ():
+                inner &= test if masks and masks.get(test) is along else TRUE
             varying = [factor for factor in result.factors if along in factor.axes]
             total = reduce("sum", Adjoint(inner, tuple(varying)).value(dtype), along)
             # Perhaps there was no term, or none was live.

@@ -39,15 +39,17 @@ def vjp(
     gradients: Mapping[Buffer, Buffer],
     real: str,
     gathers: Container[Node] = (),
+    masks: Mapping[Node, Node] | None = None,
 ) -> Function:
     """Return the function with one more result for each input in `gradients`.
 
     `seeds` are the results' adjoints, over their own axes. `real` is the compute type. The
-    loads in `gathers` take a scatter even where their indices could be inverted.
+    loads in `gathers` take a scatter even where their indices could be inverted. Each of the `masks` stays
+    inside a sum along its axis.
     """
     if not gradients:
         return replace(function, custom_gradients=()).with_stages(function.stages)
-    sweep = _Sweep(expanded(function), seeds, gradients, real, gathers)
+    sweep = _Sweep(expanded(function), seeds, gradients, real, gathers, masks or {})
     stages = sweep.run()
     for source, target in gradients.items():
         stages.append(Stage(target, axes_of(source.shape), sweep.adjoint_of(source)))
@@ -64,7 +66,9 @@ class _Sweep:
         inputs: Mapping[Buffer, Buffer],
         real: str,
         gathers: Container[Node],
+        masks: Mapping[Node, Node],
     ) -> None:
+        self._masks = masks
         self._gathers, self._levels = gathers, cancelling(function)
         self.function, self.hold, self._real = function, Holder(function), real
         self._customs = {out: c for c in function.custom_gradients for out in c.outputs}
@@ -147,7 +151,9 @@ class _Sweep:
                 factors = [f if isinstance(f, Node) else const(f, node.dtype) for f in factors]
                 live = adjoint.live_along(axes - node.axes)
                 part = Adjoint(live & test, chained(adjoint.factors, factors))
-                self._arriving[operand].append(part.summed(axes - operand.axes, node.dtype))
+                self._arriving[operand].append(
+                    part.summed(axes - operand.axes, node.dtype, self._masks)
+                )
 
 
 def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:

@@ -1,6 +1,7 @@
 """PyTorch's arguments for attention, brought to the four axes of `tvmops.attention`."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -35,6 +36,8 @@ def scaled_dot_product_attention(
             raise InvalidArgumentError(f"{_NAME}: {name} must be a tensor of at least two axes.")
     if not isinstance(attn_mask, torch.Tensor | None):
         raise InvalidArgumentError(f"{_NAME}: attn_mask must be a tensor or None.")
+    if type(attn_mask).__name__ == "CausalBias":  # It only describes a mask, and holds no values.
+        attn_mask, is_causal = _described(attn_mask, query, is_causal)
     rank = max(array.ndim for array in arrays.values())
     q, k, v = (_with_rank(_autocast(array), max(rank, 4)) for array in arrays.values())
     grouped = [x.shape[-3] for x in (k, v)] if enable_gqa else []
@@ -59,6 +62,13 @@ def scaled_dot_product_attention(
     result = call(attention, given, {"causal": is_causal, "scale": scale})
     shape = (*batch, *result.shape[1:])[-rank:]
     return result if rank == 4 else result.reshape(shape)
+
+
+def _described(bias: Any, query: torch.Tensor, is_causal: bool) -> tuple[torch.Tensor | None, bool]:
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or queries == keys:
+        return None, True
+    return query.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries), is_causal
 
 
 def _with_rank(array: torch.Tensor, rank: int) -> torch.Tensor:
