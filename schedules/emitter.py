@@ -4,7 +4,7 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,15 +18,17 @@ from tvmops.ir.graph import (
     Operand,
     apply,
     argument,
+    cast,
     const,
     intern,
     rebuilt,
     select,
     walk,
 )
+from tvmops.ir.hashing import BITS, random_bits
 from tvmops.ir.indexing import divided
 from tvmops.ir.nest import Store
-from tvmops.ir.operations import INSIDE, MAX_SHIFTED, NONZERO
+from tvmops.ir.operations import INSIDE, MAX_SHIFTED, NONZERO, STOP, TIED, UNIFORM
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.signature import INNER
 from tvmops.schedules.composite import COMPOSITE
@@ -206,8 +208,12 @@ class Emitter(ABC):
             return select(apply("isnan", a), a, plain) if "float" in node.dtype else plain
         if node.op in COMPOSITE:
             return COMPOSITE[node.op](*node.args)
-        if node.op in (MAX_SHIFTED, INSIDE):
+        if node.op in (MAX_SHIFTED, INSIDE, STOP):
             return node.args[0]
+        if node.op in TIED.values():
+            return apply(node.op.removeprefix("tied_"), *node.args[:2])
+        if node.op == UNIFORM:
+            return cast(random_bits(*node.args), node.dtype) * 2.0**-BITS
         if node.op in ("floordiv", "floormod"):
             return divided(node.op, *node.args)
         if node.op == NONZERO:
@@ -304,6 +310,15 @@ class Emitter(ABC):
             yield count, first + count * step
             done.set(count + 1)
         self.add(tirx.While(test, sequence(block.statements)))
+
+    @contextmanager
+    def repeat(self, test: Callable[[], Node]) -> Iterator[None]:
+        """Repeat the body while a test of some variables holds."""
+        going = Variable(self, cast(test(), INDEX))
+        with self._block(conditional=True) as block:
+            yield
+            going.set(cast(test(), INDEX))
+        self.add(tirx.While(tirx.LT(self.expr(0), going.current()), sequence(block.statements)))
 
     @contextmanager
     def when(self, condition: Node) -> Iterator[None]:

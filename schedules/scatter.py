@@ -1,56 +1,68 @@
 """What both targets' rules for a scatter share. Each element's terms are added in a fixed order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from tvmops.ir.graph import Node, const, load
-from tvmops.ir.nest import Nest, Store
+from tvmops.ir.graph import Buffer, Node, cast, const, times
+from tvmops.ir.nest import Nest
+from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.emitter import Emitter
-from tvmops.schedules.memory import in_bounds
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """`update` adds one term. Different points of the axes that are `apart` never meet."""
+    """`buffer[indices] += term` at each point of `axes`. An index is outside only under a guard."""
 
-    update: Store
-    apart: tuple[Node, ...]
-    in_order: tuple[Node, ...]
+    buffer: Buffer
+    axes: tuple[Node, ...]
+    term: Node
+    indices: tuple[Node, ...]
 
     @staticmethod
     def of(nest: Nest) -> "Scatter":
         (store,) = nest.stores
-        term, indices = store.value.args[0], store.value.args[1:]
-        return Scatter(
-            Store(store.buffer, indices, load(store.buffer, indices) + term),
-            tuple(axis for axis in store.axes if axis in indices),
-            tuple(axis for axis in store.axes if axis not in indices),
-        )
+        return Scatter(store.buffer, store.axes, store.value.args[0], store.value.args[1:])
 
-    def each_term(self, emit: Emitter, body: Callable[[], None], loops: int = 0) -> None:
+    @property
+    def direct(self) -> dict[int, Node]:
+        """The places at which an axis of its own runs through the whole destination."""
+        sized = enumerate(zip(self.indices, self.buffer.shape, strict=True))
+        whole = ((n, at) for n, (at, size) in sized if at in self.axes and at.extent is size)
+        return {place: at for place, at in whole if self.indices.count(at) == 1}
+
+    @property
+    def apart(self) -> list[Node]:
+        """The axes whose different points never meet."""
+        return list(self.direct.values())
+
+    @property
+    def wide(self) -> str:
+        """The type of the sums, since any number of terms may meet in one element."""
+        return "float64" if "float" in self.term.dtype else INDEX
+
+    @property
+    def wide_term(self) -> Node:
+        return cast(self.term, self.wide)
+
+    @property
+    def key(self) -> Node:
+        """The destination's number, among those for one point of the axes that are apart."""
+        return self.number([n for n in range(len(self.indices)) if n not in self.direct])[0]
+
+    def number(self, places: Sequence[int]) -> tuple[Node, Node]:
+        """Return the row-major number of the indices at these places, and how many there are."""
+        found = const(0)
+        for place in places:
+            found = found * self.buffer.shape[place] + self.indices[place]
+        return found, times(self.buffer.shape[place] for place in places)
+
+    @contextmanager
+    def each_term(self, emit: Emitter) -> Iterator[None]:
         """Loop over the axes that go in order."""
-        if loops == len(self.in_order):
-            body()
-            return
-        with emit.loop(self.in_order[loops].extent) as point:
-            emit.bind(self.in_order[loops], point)
-            self.each_term(emit, body, loops + 1)
-
-    def add(self, emit: Emitter) -> None:
-        """An index is out of range only where its branch is not taken."""
-        with emit.when(in_bounds(self.update.buffer, self.update.axes)):
-            emit.store(self.update)
-
-
-def points(axes: Sequence[Node]) -> Node:
-    count = const(1)
-    for axis in axes:
-        count *= axis.extent
-    return count
-
-
-def enter(emit: Emitter, axes: Sequence[Node], number: Node) -> None:
-    """Go to the point with this number, where the last axis moves fastest."""
-    for axis in reversed(axes):
-        emit.bind(axis, number % axis.extent)
-        number //= axis.extent
+        with ExitStack() as loops:
+            own = [axis for axis in self.axes if axis not in self.apart]
+            points = [loops.enter_context(emit.loop(axis.extent)) for axis in own]
+            # All are bound innermost, so that no read of a sum leaves its loop.
+            emit.bind_all({axis: axis for axis in self.apart} | dict(zip(own, points, strict=True)))
+            yield

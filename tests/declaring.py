@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from tvm import te
 
+import tvmops
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape)
@@ -16,15 +18,26 @@ def assert_close(found, expected, tolerance=1e-12):
 def assert_like_torch(op, reference, *arrays, **options):
     tensors = [torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in arrays]
     wrt = tuple(i for i, tensor in enumerate(tensors) if tensor.requires_grad)
-    expected = reference(*tensors, **options)
-    upstream = normal(*expected.shape, seed=9)
-    wanted = torch.autograd.grad(
-        expected, [tensors[i] for i in wrt], torch.tensor(upstream), materialize_grads=True
-    )
-    value, gradients = op.value_and_grad(*arrays, wrt=wrt, upstream=upstream, **options)
-    assert value.shape == expected.shape
-    for found, exact in zip((value, *gradients), (expected.detach(), *wanted), strict=True):
-        assert_close(found, exact.numpy())
+    several = isinstance(returned := reference(*tensors, **options), tuple)
+    expected = returned if several else (returned,)
+    upstreams = tuple(normal(*y.shape, seed=9) if y.requires_grad else None for y in expected)
+    if varied := [(y, u) for y, u in zip(expected, upstreams, strict=True) if u is not None]:
+        total = sum((y * torch.tensor(upstream)).sum() for y, upstream in varied)
+        wanted = torch.autograd.grad(total, [tensors[i] for i in wrt], materialize_grads=True)
+        upstream = upstreams if several else upstreams[0]
+        value, gradients = op.value_and_grad(*arrays, wrt=wrt, upstream=upstream, **options)
+    else:
+        value, gradients, wanted = op(*arrays, **options), (), ()
+    values = value if several else (value,)
+    for found, exact in zip((*values, *gradients), (*expected, *wanted), strict=True):
+        assert found.shape == exact.shape
+        assert_close(found, exact.detach().numpy())
+
+
+def declared(body, **shapes):
+    """Return the operator of a lambda."""
+    body.__name__ = "body"
+    return tvmops.operator(**shapes)(body)
 
 
 def over(reducer, size, term, **keywords):

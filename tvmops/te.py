@@ -14,6 +14,18 @@ _import_tvm()
 import tvm  # noqa: E402
 from tvm.te import *  # noqa: E402, F403
 
+from tvmops.frontend.extensions import (  # noqa: E402, F401
+    argmax,
+    argmin,
+    logsumexp,
+    prod,
+    recurrence,
+    scatter,
+    stop_gradient,
+    topk,
+    uniform,
+)
+
 _STORED = (*FLOATS, "int8", "uint8", "int32")
 
 

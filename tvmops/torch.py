@@ -5,6 +5,7 @@ from typing import Any
 from tvmops import linear_cross_entropy, softmax_with_cross_entropy
 from tvmops.errors import InvalidArgumentError, MissingPackageError
 from tvmops.ops import BUILT_IN
+from tvmops.ops.attention import attention_with_dropout
 from tvmops.runtime.options import check_options
 from tvmops.runtime.symbolic import differ, surely
 
@@ -178,5 +179,5 @@ def _check_tables(module: str, weight: Any, prior: Any) -> None:
 
 
 # With these registered, a process can load an exported program that holds the built-in operators.
-for _operator in (*BUILT_IN.values(), linear_cross_entropy):
+for _operator in (*BUILT_IN.values(), linear_cross_entropy, attention_with_dropout):
     custom_ops(_operator)

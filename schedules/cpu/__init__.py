@@ -12,8 +12,11 @@ from tvmops.schedules.cpu import (
     elementwise,
     fallback,
     huge_rows,
+    lanes,
+    largest,
     narrow_rows,
     product,
+    scan,
     scatter,
     strided_rows,
     totals,
@@ -29,7 +32,7 @@ _MOST_UNROLLED = 400
 
 def _prepared(nest: Nest, machine: Machine) -> tuple[Nest, Machine]:
     """A computed index is tested at each turn of a loop, and a short turn passes more often."""
-    if nest.kind in ("product", "chain"):
+    if nest.kind in ("product", "chain", "scan", "largest", "scatter"):
         return nest, machine
     nodes = [node for node in walk(nest.values) if len(node.axes) > 1]
     computed = any(node.op == "load" and node.args[-1].op != "axis" for node in nodes)
@@ -45,10 +48,13 @@ RULES: Rules[Step] = Rules(
     {
         "totals": {"totals": totals.schedule},
         "columns": {"columns": columns.schedule},
-        "scatter": {"scatter": scatter.schedule},
+        "scatter": {"sorted_rows": scatter.by_rows, "scatter": scatter.in_turn},
+        "scan": {"scan": scan.schedule},
+        "largest": {"largest": largest.schedule},
         "product": {"product": product.schedule, "fallback": fallback.schedule},
         "chain": {"chain": chain.schedule},
         "loops": {
+            "lanes": lanes.schedule,
             "elementwise": elementwise.schedule,
             "strided_rows": strided_rows.schedule,
             "narrow_rows": narrow_rows.schedule,

@@ -51,6 +51,9 @@ _INTRINSICS = {
     "round": "llvm.nearbyint",  # The launcher sets the mode in which ties go to the even number.
     **{name: f"llvm.{name}" for name in ("copysign", "sqrt", "floor", "ceil", "trunc")},
 }
+# TVM tells LLVM that unsigned arithmetic never wraps. In twice the bits that is true, and LLVM
+# narrows it again.
+_WIDER = {"uint32": "uint64", "uint64": "uint128"}
 # Written out at each use, a chain of these would grow exponentially.
 _COMPOUND_TESTS = ("and", "or", "select")
 
@@ -172,6 +175,9 @@ class CpuEmitter(Emitter):
         dtype = vector_type(node.dtype, lanes)
         if node.op in _INTRINSICS:
             return tirx.call_llvm_pure_intrin(dtype, _INTRINSICS[node.op], *operands)
+        if node.op in ("add", "mul") and node.dtype in _WIDER:
+            wide = [tirx.Cast(vector_type(_WIDER[node.dtype], lanes), x) for x in operands]
+            return tirx.Cast(dtype, super().operation(node, wide, lanes))
         result = super().operation(node, operands, lanes)
         if node.op == "mul" and "float" in dtype:
             # Left alone, LLVM fuses a product into a sum in one pass and not in another. Then

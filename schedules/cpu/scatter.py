@@ -1,43 +1,116 @@
-"""A scatter: threads share the axes that it keeps, with vectors along the last if it keeps that."""
+"""A scatter: whole rows are sorted by destination and then added, and single terms go in turn."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from tvmops.ir.graph import TRUE, Node, ceil_div, minimum
-from tvmops.ir.nest import Nest
+from tvmops.ir.graph import TRUE, Buffer, Node, axes_of, ceil_div, const, minimum, select, times
+from tvmops.ir.indexing import unravelled
+from tvmops.ir.nest import Nest, Store
+from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cpu.emitter import CpuEmitter
+from tvmops.schedules.cpu.product.boxes import Box, panel
 from tvmops.schedules.cpu.schedule import Machine, Step
-from tvmops.schedules.cpu.sweep import Sweep, sweep
 from tvmops.schedules.memory import in_bounds
-from tvmops.schedules.scatter import Scatter, enter, points
+from tvmops.schedules.scatter import Scatter
 
-STRIP = 256  # Columns in a task.
+_STRIP = 1024  # Columns in a task.
+_FEWEST_COLUMNS = 4  # With fewer, sorting costs more than vectors save.
 
 
-def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
-    scatter = Scatter.of(nest)
-    update, elements = scatter.update, points(nest.stores[0].axes)
-    *leading, column = update.axes
-    in_lanes = column in scatter.apart and all(column not in index.axes for index in leading)
-    if not in_lanes or column.extent is not update.buffer.shape[-1]:
+def by_rows(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
+    """A counting sort lists each destination's terms in order. Threads share the destinations."""
+    s, lanes = Scatter.of(nest), machine.lanes
+    last = len(s.indices) - 1
+    if (column := s.direct.get(last)) is None or any(column in i.axes for i in s.indices[:last]):
+        return None
+    sources = [own for own in s.axes if own is not column]
+    sizes, (key, keys) = [own.extent for own in sources], s.number(range(last))
+    ends, order = (
+        Buffer(name, INDEX, (n + 1,), True, scratch=True)
+        for name, n in (("@ends", keys), ("@order", times(sizes)))
+    )
+    sums, strips = (
+        panel("@sums", s.wide, const(1), minimum(column.extent, _STRIP)),
+        ceil_div(column.extent, _STRIP),
+    )
 
-        def one_point(emit: CpuEmitter, number: Node) -> None:
-            enter(emit, scatter.apart, number)
-            scatter.each_term(emit, lambda: scatter.add(emit))
+    @contextmanager
+    def each_source(emit: CpuEmitter) -> Iterator[Node]:
+        with Box.of(*sources).points(emit) as number:
+            emit.bind(column, const(0))
+            with emit.when(in_bounds(s.buffer, s.indices)):
+                yield number
 
-        return Schedule(TRUE, [Step(points(scatter.apart), elements * machine.lanes, one_point)])
+    def sort(emit: CpuEmitter, _: Node) -> None:
+        with emit.loop(keys + 1) as at:
+            emit.write(ends, at, const(0), 1)
+        with each_source(emit):
+            emit.write(ends, key + 1, emit.read(ends, key + 1) + 1, 1)
+        with emit.loop(keys) as at:
+            emit.write(ends, at + 1, emit.read(ends, at) + emit.read(ends, at + 1), 1)
+        with each_source(emit) as number:  # This moves each destination's start on to its end.
+            place = emit.read(ends, key)
+            emit.write(order, place, number, 1)
+            emit.write(ends, key, place + 1, 1)
 
-    others = [axis for axis in scatter.apart if axis is not column]
-    strips = ceil_div(column.extent, STRIP)
+    def add(emit: CpuEmitter, number: Node) -> None:
+        own, start = number // strips, number % strips * _STRIP
+        box = Box((column,), (start,), (minimum(column.extent - start, _STRIP),))
+        first, end = (
+            select(own > 0, emit.read(ends, own - select(own > 0, 1, 0)), 0),
+            emit.read(ends, own),
+        )
+        with emit.loop(ceil_div(box.size, lanes)) as vector:
+            emit.fill(sums.buffer, sums.at(0, vector * lanes), const(0, s.wide), lanes)
+        with emit.loop(end - first, "term") as turn:
+            emit.bind_all(
+                dict(zip(sources, unravelled(emit.read(order, first + turn), sizes), strict=True))
+            )
+            emit.hoist([s.term], column)
+            with box.vectors(emit, lanes) as at:
+                total = emit.read(sums.buffer, sums.at(0, at), lanes) + s.wide_term
+                emit.fill(sums.buffer, sums.at(0, at), total, lanes)
+        with box.vectors(emit, lanes) as at:
+            point = *unravelled(own, s.buffer.shape[:last]), column
+            emit.store(Store(s.buffer, point, emit.read(sums.buffer, sums.at(0, at), lanes)))
 
-    def one_strip(emit: CpuEmitter, number: Node) -> None:
-        enter(emit, others, number // strips)
-        bounds = (begin := number % strips * STRIP), minimum(begin + STRIP, column.extent)
+    steps = [
+        Step(const(1), const(1), sort),
+        Step(keys * strips, (times(sizes) + keys) * column.extent, add),
+    ]
+    return Schedule(TRUE, steps, column.extent >= _FEWEST_COLUMNS)
 
-        def add_row() -> None:
-            with emit.when(in_bounds(update.buffer, update.axes)):
-                sweep(emit, column, Sweep(machine.lanes), bounds=bounds, stores=[update])
 
-        scatter.each_term(emit, add_row)
+def in_turn(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
+    """Threads share the axes that are apart, and each adds up its own part of the destination."""
+    s, lanes = Scatter.of(nest), machine.lanes
+    places = [place for place in range(len(s.indices)) if place not in s.direct]
+    sums, sizes = (
+        panel("@sums", s.wide, const(1), s.number(places)[1] + lanes),
+        [own.extent for own in s.apart],
+    )
+    own = axes_of((s.buffer.shape[place] for place in places), s.axes)
+    point = tuple(
+        (s.direct | dict(zip(places, own, strict=True)))[n] for n in range(len(s.indices))
+    )
+    box = Box.of(*own)
 
-    return Schedule(TRUE, [Step(points(others) * strips, elements, one_strip)])
+    def task(emit: CpuEmitter, number: Node) -> None:
+        emit.bind_all(dict(zip(s.apart, unravelled(number, sizes), strict=True)))
+        with emit.loop(ceil_div(box.size, lanes)) as vector:
+            emit.fill(sums.buffer, sums.at(0, vector * lanes), const(0, s.wide), lanes)
+        with s.each_term(emit), emit.when(in_bounds(s.buffer, s.indices)):
+            emit.write(
+                sums.buffer,
+                sums.at(0, s.key),
+                emit.read(sums.buffer, sums.at(0, s.key)) + s.wide_term,
+                1,
+            )
+        with box.vectors(emit, lanes) if own else box.points(emit) as at:
+            emit.store(
+                Store(s.buffer, point, emit.read(sums.buffer, sums.at(0, at), lanes if own else 1))
+            )
+
+    work = times(axis.extent for axis in s.axes) * lanes + times(s.buffer.shape)
+    return Schedule(TRUE, [Step(times(sizes), work, task)])

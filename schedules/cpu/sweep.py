@@ -75,7 +75,7 @@ class _Extreme(Running):
 
 
 def running(emit: CpuEmitter, reduction: Node, lanes: int) -> Running:
-    extreme = reduction.op != "sum" and "float" in reduction.dtype
+    extreme = reduction.op in ("amax", "amin") and "float" in reduction.dtype
     return (_Extreme if extreme else Running)(emit, reduction, lanes)
 
 

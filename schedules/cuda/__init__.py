@@ -7,6 +7,8 @@ from tvmops.schedules.cuda import (
     elementwise,
     fallback,
     huge_rows,
+    largest,
+    scan,
     scatter,
     strided_rows,
     team_rows,
@@ -19,6 +21,8 @@ RULES: Rules[Launch] = Rules(
         "totals": {"totals": totals.schedule},
         "columns": {"columns": columns.schedule},
         "scatter": {"scatter": scatter.schedule},
+        "scan": {"scan": scan.schedule},
+        "largest": {"largest": largest.schedule},
         "product": {"fallback": fallback.schedule},
         "chain": {"chain": chain.schedule},
         "loops": {

@@ -1,24 +1,41 @@
-"""A scatter, with a thread for each point of the axes that it keeps."""
+"""A scatter. Each thread owns some destinations, and adds their terms in order, in float64."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from tvmops.ir.graph import TRUE, Node, ceil_div, const
-from tvmops.ir.nest import Nest
+from tvmops.ir.graph import TRUE, axes_of, axis, const, load, maximum, minimum, times
+from tvmops.ir.nest import Nest, Store
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
-from tvmops.schedules.cuda.schedule import Launch
-from tvmops.schedules.scatter import Scatter, enter, points
+from tvmops.schedules.cuda.emitter import CudaEmitter
+from tvmops.schedules.cuda.schedule import Launch, each_point
+from tvmops.schedules.memory import in_bounds
+from tvmops.schedules.scatter import Scatter
 
-THREADS = const(128)
+# Where the axes that it keeps give fewer threads than this, several go through the same terms.
+_ENOUGH_THREADS = 1 << 15
+_MOST_OWNERS = 256
 
 
 def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch]:
-    scatter = Scatter.of(nest)
-    count = points(scatter.apart)
+    s = Scatter.of(nest)
+    sums = replace(
+        s.buffer, name="@sums", dtype=s.wide, temporary=True, scratch=True, interleaved=False
+    )
+    points, kept = axes_of(sums.shape), maximum(times(own.extent for own in s.apart), 1)
+    owner = axis(minimum(maximum(_ENOUGH_THREADS // kept, 1), _MOST_OWNERS), s.axes)
 
-    def task(emit: CudaEmitter, number: Node) -> None:
-        with emit.when((point := number * THREADS + THREAD) < count):
-            enter(emit, scatter.apart, point)
-            scatter.each_term(emit, lambda: scatter.add(emit))
+    def add(emit: CudaEmitter) -> None:
+        own = in_bounds(s.buffer, s.indices), (s.key % owner.extent).equals(owner)
+        with s.each_term(emit), emit.when(own[0]), emit.when(own[1]):
+            emit.store(Store(sums, s.indices, load(sums, s.indices) + s.wide_term))
 
-    return Schedule(TRUE, [Launch(ceil_div(count, THREADS), THREADS, task)])
+    return Schedule(
+        TRUE,
+        [
+            each_point(points, lambda emit: emit.store(Store(sums, points, const(0, s.wide)))),
+            each_point([owner, *s.apart], add),
+            each_point(
+                points, lambda emit: emit.store(Store(s.buffer, points, load(sums, points)))
+            ),
+        ],
+    )

@@ -1,10 +1,11 @@
 """What a CUDA rule returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tvmops.ir.graph import Node, const
-from tvmops.schedules.cuda.emitter import CudaEmitter
+from tvmops.ir.graph import Node, ceil_div, const, times
+from tvmops.ir.indexing import unravelled
+from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
 
 WARP = 32
 MOST_THREADS = 512  # In a block. Each may then have 128 registers, so that nothing spills.
@@ -21,3 +22,15 @@ class Launch:
     threads: Node
     body: Callable[[CudaEmitter, Node], None]
     shared_bytes: Node = field(default_factory=lambda: const(0))
+
+
+def each_point(axes: Sequence[Node], body: Callable[[CudaEmitter], None]) -> Launch:
+    """Return a launch with a thread for each point of some axes."""
+    sizes, threads = [axis.extent for axis in axes], const(128)
+
+    def task(emit: CudaEmitter, number: Node) -> None:
+        with emit.when((point := number * threads + THREAD) < times(sizes)):
+            emit.bind_all(dict(zip(axes, unravelled(point, sizes), strict=True)))
+            body(emit)
+
+    return Launch(ceil_div(times(sizes), threads), threads, task)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch_cases import gradients, randn
 
 import tvmops
-from tvmops import InvalidArgumentError, UnsupportedError
+from tvmops import InvalidArgumentError
 from tvmops.torch import scaled_dot_product_attention as ours
 
 
@@ -72,6 +72,25 @@ def test_a_mask_that_is_only_described(describe):
     assert_like_pytorch(*arrays((1, 2, 5, 8), *[(1, 2, 9, 8)] * 2), attn_mask=describe(5, 9))
 
 
+def test_dropout_keeps_the_same_weights_in_both_passes():
+    q, k, v = arrays(*[(2, 2, 70, 70)] * 3)
+
+    def seeded(*given, p=0.25):
+        torch.manual_seed(0)
+        return ours(*given, dropout_p=p, is_causal=True)
+
+    def plain(q, k, v):
+        weights = F.scaled_dot_product_attention(q, k, eye, is_causal=True)
+        return (weights * kept / 0.75) @ v
+
+    eye = torch.eye(70).expand_as(v)
+    kept = seeded(q, k, eye) > 0
+    assert abs(kept.sum() / (4 * 70 * 71 / 2) - 0.75) < 0.02
+    assert not (kept == (ours(q, k, eye, dropout_p=0.25, is_causal=True) > 0)).all()
+    assert_close(gradients(seeded, q, k, v), gradients(plain, q, k, v))
+    assert not any(x.any() for x in gradients(lambda *x: seeded(*x, p=1.0), q, k, v))
+
+
 def test_a_window_hides_nan():
     q, k, v = arrays(*[(1, 2, 200, 8)] * 3)
     behind = torch.arange(200)[:, None] - torch.arange(200)
@@ -86,8 +105,8 @@ def test_a_window_hides_nan():
 
 def test_what_is_refused():
     q, k = arrays((2, 4, 9, 8), (2, 2, 7, 8))
-    with pytest.raises(UnsupportedError, match=r"dropout_p is 0\.1"):
-        ours(q, q, q, dropout_p=0.1)
+    with pytest.raises(InvalidArgumentError, match=r"dropout_p is 1\.1"):
+        ours(q, q, q, dropout_p=1.1)
     with pytest.raises(InvalidArgumentError, match="pass enable_gqa=True"):
         ours(q, k, k)
     with pytest.raises(InvalidArgumentError, match="must be a multiple"):

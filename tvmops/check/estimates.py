@@ -3,14 +3,15 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tvmops.check.limits import ELEMENT_TOLERANCE
-from tvmops.ir.graph import Node, identity
-from tvmops.ir.operations import COMPARISONS, INSIDE, MAX_SHIFTED, NONZERO
+from tvmops.check.uniform import uniform
+from tvmops.ir.graph import Node, apply, identity
+from tvmops.ir.operations import COMPARISONS, INSIDE, MAX_SHIFTED, NONZERO, STOP, TIED, UNIFORM
 from tvmops.runtime.dtypes import BOOL, INDEX, numpy_type
 
 # The shares of the tolerance that a kernel may use up in one step, and in one sum. In float32 the
@@ -80,8 +81,15 @@ def given(value: Any, dtype: str) -> Estimate:
 
 def applied(node: Node, args: Sequence[Estimate]) -> Estimate:
     """Return the estimate of an operation on elements."""
-    if node.op in (MAX_SHIFTED, INSIDE):
+    if node.op in (MAX_SHIFTED, INSIDE, STOP):
         return args[0]
+    if node.op in TIED.values():
+        return applied(apply(node.op.removeprefix("tied_"), *node.args[:2]), args[:2])
+    if node.op == UNIFORM:
+        doubt = sum(arg.error for arg in args)
+        return replace(
+            given(uniform(*(arg.value for arg in args)), node.dtype), error=np.minimum(doubt, 1)
+        )
     if node.op == "select":
         return _selected(node, *args)
     if node.op == "cast":
@@ -114,6 +122,11 @@ def reduced(node: Node, body: Estimate, size: int) -> Estimate:
     shape = (*body.value.shape[:-1], size)
     value, terms, error = (np.broadcast_to(a, shape) for a in (body.value, body.terms, body.error))
     how: dict[str, Any] = {"axis": -1}
+    if node.op == "prod":
+        product = value.prod(**how)
+        moved = (np.abs(value) + error).prod(**how) - np.abs(product)
+        own = SUM_SHARE * ELEMENT_TOLERANCE.get(node.dtype, 0) * max(size / 64, 1) * np.abs(product)
+        return _settled(product, np.abs(product), np.abs(moved) + own)
     if node.op != "sum":
         extreme = np.max if node.op == "amax" else np.min
         best = extreme(value, **how, initial=identity(node).data)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,17 @@ import numpy as np
 
 from tvmops.check import estimates
 from tvmops.check.estimates import Estimate
-from tvmops.ir.function import Function, Stage
+from tvmops.check.limits import ELEMENT_TOLERANCE
+from tvmops.ir.function import Function, Stage, new_stage
 from tvmops.ir.graph import Buffer, Node, loads, rewriter, walk
+from tvmops.ir.operations import STOP
 from tvmops.ir.program import Program
+from tvmops.ir.scans import Scan
+from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.parameters import given_slot
 
 SLAB = 1 << 17  # The most points of an expression that are worked out at once, where that can be.
+_STEP = 1024  # The points that take as long as one step of a scan.
 
 Ranges = dict[Node, range]  # The part of each axis that a slab covers.
 
@@ -30,6 +35,7 @@ class Interpreter:
         given = {given_slot(number): 1 for number in range(len(program.spec.results))}
         self._function, self._scalars = program.function, given | dict(scalars)
         self._sizes: dict[Node, int] = {}
+        self.stopped: Callable[[Estimate], Estimate] | None = None  # What `te.stop_gradient` gives.
 
     def size(self, extent: Node) -> int:
         if extent not in self._sizes:
@@ -38,7 +44,9 @@ class Interpreter:
 
     def points(self) -> int:
         """Return the most points that any stage loops over, which is what a run costs."""
-        return max(math.prod(self.size(a.extent) for a in s.loops) for s in self._function.stages)
+        stages = self._function.stages
+        steps = (self.size(s.value.args[0].extent) * _STEP for s in stages if s.kind == "scan")
+        return max(*(math.prod(self.size(a.extent) for a in s.loops) for s in stages), *steps, 0)
 
     @np.errstate(all="ignore")
     def run(
@@ -54,11 +62,8 @@ class Interpreter:
         known: dict[Buffer, Any] = {b: arrays[b.name] for b in last_reader if not b.temporary}
         results = {}
         for stage in stages:
-            found = (
-                self._scattered(stage, known)
-                if stage.kind == "scatter"
-                else self._stage(stage, known)
-            )
+            own = {"scatter": self._scattered, "scan": self._scanned, "largest": self._largest}
+            found = own.get(stage.kind, self._stage)(stage, known)
             if stage.is_result:
                 results[stage.buffer.name] = found.reshaped(self._shape(stage.buffer.memory))
             else:
@@ -100,7 +105,59 @@ class Interpreter:
                 np.add.at(
                     array, tuple(i[inside] for i in at), np.broadcast_to(part, counts)[inside]
                 )
-        return Estimate(*arrays)
+        if "float" not in stage.value.dtype:
+            return Estimate(arrays[0].astype(INDEX), *arrays[1:])
+        own = estimates.STEP_SHARE * ELEMENT_TOLERANCE[stage.value.dtype] * np.abs(arrays[0])
+        return Estimate(arrays[0], arrays[1], arrays[2] + own)
+
+    def _whole(self, root: Node, axes: tuple[Node, ...], known: Mapping[Buffer, Any]) -> Estimate:
+        return self._stage(new_stage(axes, root), known)
+
+    def _scanned(self, stage: Stage, known: Mapping[Buffer, Any]) -> Estimate:
+        scan, (slot, moment, _) = Scan.of(stage.value), stage.value.data
+        ranges = {own: range(self.size(own.extent)) for own in scan.axes}
+        place, shape = scan.axes.index(scan.along), [len(own) for own in ranges.values()]
+        one = [1 if n == place else size for n, size in enumerate(shape)]
+        states = [self._slab(init, ranges, known) for init in scan.inits]
+        arrays = [
+            np.zeros(one if moment == "final" else shape, kind)
+            for kind in (states[slot].value.dtype, float, float)
+        ]
+
+        def keep(turn: int) -> None:
+            for array, part in zip(arrays, vars(states[slot]).values(), strict=True):
+                array[(slice(None),) * place + (slice(turn, turn + 1),)] = part
+
+        for turn in ranges[scan.along][:: -1 if scan.reverse else 1]:
+            if moment == "before":
+                keep(turn)
+            here, old = (
+                ranges | {scan.along: range(turn, turn + 1)},
+                dict(zip(scan.carries, states, strict=True)),
+            )
+            states = [self._slab(step, here, known, old) for step in scan.steps]
+            if moment == "after":
+                keep(turn)
+        if moment == "final":
+            keep(0)
+        return Estimate(*arrays).reshaped(self._shape(stage.buffer))
+
+    def _largest(self, stage: Stage, known: Mapping[Buffer, Any]) -> Estimate:
+        """An index is in doubt where rounding may swap its element with a neighbour."""
+        found, k = (
+            self._whole(stage.value.args[0], stage.loops, known),
+            self.size(stage.axes[-1].extent),
+        )
+        count = found.value.shape[-1]
+        order = count - 1 - np.argsort(found.value[..., ::-1], kind="stable")[..., ::-1]
+        value, error = (np.take_along_axis(x, order, -1) for x in (found.value, found.error))
+        gaps = value[..., :-1] - value[..., 1:]
+        near = np.pad(
+            (gaps > 0) & (gaps <= error[..., :-1] + error[..., 1:]),
+            [(0, 0)] * (value.ndim - 1) + [(1, 1)],
+        )
+        doubt = np.where(near[..., :k] | near[..., 1 : k + 1], np.inf, 0)
+        return Estimate(order[..., :k], np.zeros(doubt.shape), doubt)
 
     def _depth(self, root: Node) -> int:
         """Return the most points that the reductions under a node add to each of its own."""
@@ -117,7 +174,13 @@ class Interpreter:
             for start in range(0, size, step):
                 yield ranges | {axes[-1]: range(start, min(start + step, size))}
 
-    def _slab(self, root: Node, ranges: Ranges, known: Mapping[Buffer, Any]) -> Estimate:
+    def _slab(
+        self,
+        root: Node,
+        ranges: Ranges,
+        known: Mapping[Buffer, Any],
+        states: Mapping[Node, Estimate] | None = None,
+    ) -> Estimate:
         """Every array has one dimension for each of `ranges`, of size 1 where it does not vary."""
         nodes = walk([root], _Reductions())
         last_user = {arg: node for node in nodes for arg in node.args}
@@ -126,7 +189,12 @@ class Interpreter:
             if node.is_reduction:
                 done[node] = self._reduced(node, ranges, known)
                 continue
-            done[node] = self._estimate(node, [done[arg] for arg in node.args], ranges, known)
+            args = [done[arg] for arg in node.args]
+            done[node] = (
+                states[node]
+                if states and node in states
+                else self._estimate(node, args, ranges, known)
+            )
             for arg in {arg for arg in node.args if last_user[arg] is node}:
                 del done[arg]
         return done[root]
@@ -154,6 +222,8 @@ class Interpreter:
             )
         if node.op == "load":
             return self._loaded(node, args, known[node.data.memory], len(ranges))
+        if node.op == STOP and self.stopped:
+            return self.stopped(args[0])
         return estimates.applied(node, args)
 
     def _loaded(self, node: Node, indices: list[Estimate], array: Any, rank: int) -> Estimate:

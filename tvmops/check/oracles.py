@@ -1,10 +1,10 @@
 """Works out what a call should give: from a built-in's NumPy formulas, or a user's declaration."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tvmops.frontend.bundling import possible
 from tvmops.frontend.declaration import Declared, UserOperator
 from tvmops.ir.function import FAULTS
 from tvmops.ir.graph import walk
+from tvmops.ir.operations import STOP
 from tvmops.ir.program import Program
 from tvmops.runtime.backend import Shape
 from tvmops.runtime.call_spec import CallSpec
@@ -172,6 +173,34 @@ class Unscheduled:
         has_floats = any(dtype in FLOATS for dtype in dtypes)
         return Case(inputs, options, upstream, value, gradients, has_floats, program.rounds)
 
+    def holding_constant(
+        self, inputs: Arrays, options: Mapping[str, Any]
+    ) -> Callable[[], Any] | None:
+        """Return the operator on these arrays, with each `te.stop_gradient` held as it is now."""
+        variant, sizes = self._matched(inputs, options)
+        program, scalars = self._declared._program(variant), self._scalars(sizes, options)
+        if not any(node.op == STOP for node in walk(s.value for s in program.function.stages)):
+            return None
+        tape: list[Estimate] = []
+
+        def evaluated() -> Any:
+            interpreter, turns = Interpreter(program, scalars), itertools.count()
+
+            def stopped(found: Estimate) -> Estimate:
+                tape.extend([found] if (turn := next(turns)) == len(tape) else [])
+                return tape[turn]
+
+            interpreter.stopped = stopped
+            stored = interpreter.run(_widened(inputs))
+            shapes = (result_shape(result.axes, sizes, scalars) for result in program.spec.results)
+            values = tuple(
+                stored[result_slot(n)].value.reshape(shape) for n, shape in enumerate(shapes)
+            )
+            return values if program.spec.is_tuple else values[0]
+
+        evaluated()
+        return evaluated
+
     def _scalars(self, sizes: Mapping[str, Shape], options: Mapping[str, Any]) -> dict[str, Any]:
         flat = {size_slot(axis): math.prod(real) for axis, real in sizes.items()}
         given = check_options(self.signature, options)
@@ -201,7 +230,9 @@ class Unscheduled:
             is_tuple = spec.is_tuple and isinstance(returned, tuple | list)
             results = [
                 _as_result(each, result.dtype)
-                for each, result in zip(returned if is_tuple else [returned], cycle(spec.results))
+                for each, result in zip(
+                    returned if is_tuple else [returned], itertools.cycle(spec.results)
+                )
             ]
         except Exception as error:
             raise InvalidArgumentError(

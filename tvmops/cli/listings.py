@@ -11,6 +11,7 @@ from tvmops.codegen import cuda_codegen, llvm_codegen
 from tvmops.codegen.jobs import Job
 from tvmops.frontend.declaration import Declared
 from tvmops.frontend.lowering import declaration
+from tvmops.frontend.recording import Recurrence
 from tvmops.frontend.trace import trace
 from tvmops.ir.graph import TRUE
 from tvmops.ir.printer import formulas, words
@@ -36,7 +37,10 @@ def declared(operator: Declared[...], variant: Variant) -> str:
     traced = trace(operator._signature, operator._parts, variant)
     calls = traced.recording.hand_written[-1:] if "gradient" in operator._parts else []
     written = (t for call in calls for t in (*call.upstreams, *call.gradients))
-    tensors = (*traced.inputs.values(), *traced.results, *written)
+    specials = traced.recording.specials
+    others = [op.output(0) for op in specials] + [t for own in specials.values() for t in own.parts]
+    others += [own.old for own in specials.values() if isinstance(own, Recurrence)]
+    tensors = (*traced.inputs.values(), *traced.results, *written, *others)
     unique = {(tensor.op, tensor.value_index): tensor for tensor in tensors}
     sizes = [variable for variable, _ in traced.recording.sizes]
     return te.create_prim_func([*unique.values(), *traced.scalars.values(), *sizes]).script()

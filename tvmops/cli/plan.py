@@ -60,7 +60,7 @@ class Plan:
             yield f"kept for a {span}: {', '.join(map(self._name, nest.local))}"
         for store in nest.stores:
             stage = self._function.definitions[store.buffer.memory]
-            if not stage.is_result and (stage.kind != "scatter" or nest.kind == "scatter"):
+            if not stage.is_result and (stage.kind != "scatter" or nest.kind != "loops"):
                 size = _bytes(self._value(size_in_bytes(stage.buffer)))
                 yield f"stored: {self._name(stage.buffer)}, {size}, {self._why_stored(stage)}"
         if reason := self._why_scalar(nest, rule):
@@ -85,6 +85,8 @@ class Plan:
         return "since a later group reads it, and a reduction is never repeated"
 
     def _why_scalar(self, nest: Nest, rule: str | None) -> str:
+        if rule == "largest":
+            return "the elements that beat the least so far go through a heap"
         if rule == "scatter":
             return "terms go one after another, since an index cannot be inverted"
         rows = as_rows(nest) if nest.kind == "loops" else None

@@ -134,6 +134,7 @@ template <int N, class T> TVMOPS_INLINE void recall(T* held, int offset) {
 }
 
 struct Add { template <class T> static TVMOPS_INLINE T of(T a, T b) { return a + b; } };
+struct Mul { template <class T> static TVMOPS_INLINE T of(T a, T b) { return a * b; } };
 struct Max { template <class T> static TVMOPS_INLINE T of(T a, T b) { return max(a, b); } };
 struct Min { template <class T> static TVMOPS_INLINE T of(T a, T b) { return min(a, b); } };
 

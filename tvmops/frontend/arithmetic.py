@@ -120,15 +120,16 @@ def _wrapped(value: Node) -> Node:
     return (value << 32) >> 32
 
 
-def unwrapped(index: Node) -> Node:
+def unwrapped(index: Node, whole: bool = False) -> Node:
     """Return an index or a size with no cast of its axes and sizes to 32 bits.
 
-    TE code makes such casts only to match types, and they would hide how the index moves.
+    TE code makes such casts only to match types, and they would hide how the index moves. In a
+    range, which is `whole`, a cast of their sum is such a one too.
     """
-    casts = {}
+    casts: dict[Node, Node] = {}
     for node in walk([index]):
         if node.op == "shr" and node.args[0].op == "shl":
             inner = node.args[0].args[0]
-            if inner.op in ("axis", "argument") and node is _wrapped(inner):
-                casts[node] = inner
+            if (whole or inner.op in ("axis", "argument")) and node is _wrapped(inner):
+                casts[node] = substitute(inner, casts)
     return substitute(index, casts) if casts else index

@@ -119,6 +119,7 @@ def _const(trace: Recording, plain: Any, value: Any, dtype: Any = None, span: An
 
 def _cast(trace: Recording, plain: Any, dtype: Any, value: Any, span: Any) -> Any:
     (value,) = _guarded(trace, [value])
+    dtype = trace.real if str(dtype) == "float" else dtype  # As topi writes it. TE takes 32 bits.
     if str(dtype) in _NARROW and _type_of(value) == str(dtype) and _number(value) is None:
         return tirx.Cast(dtype, value)  # The kernel may hold the value in a wider type.
     if str(dtype) == "int32" and isinstance(value, tirx.IntImm) and abs(value.value) >= 2**31:
@@ -132,7 +133,8 @@ def _math(trace: Recording, plain: Any, dtype: Any, name: Any, *args: Any, **kwa
     return plain(trace.real if is_math and "int" in str(dtype) else dtype, name, *args, **kwargs)
 
 
-def _intercept(module: Any, name: str, handler: Callable[..., Any]) -> None:
+def intercept(module: Any, name: str, handler: Callable[..., Any]) -> None:
+    """During a trace, a function's calls go to `handler`, after the recording and the function."""
     plain = getattr(module, name)
 
     @functools.wraps(plain)
@@ -145,10 +147,10 @@ def _intercept(module: Any, name: str, handler: Callable[..., Any]) -> None:
 
 for _module, _names in _DOORS.items():
     for _name in _names:
-        _intercept(_module, _name, _door)
-_intercept(tirx._ffi_api, "_OpLogAddExp", _of_floats)
-_intercept(te.operation, "convert", _stage_body)
+        intercept(_module, _name, _door)
+intercept(tirx._ffi_api, "_OpLogAddExp", _of_floats)
+intercept(te.operation, "convert", _stage_body)
 te.const.__defaults__ = (_DefaultType("int32"), None)
-_intercept(tirx, "const", _const)
-_intercept(operators, "_cast", _cast)
-_intercept(tirx.op, "call_intrin", _math)
+intercept(tirx, "const", _const)
+intercept(operators, "_cast", _cast)
+intercept(tirx.op, "call_intrin", _math)

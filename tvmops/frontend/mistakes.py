@@ -28,6 +28,11 @@ _NUMPY = (
     "NumPy and math functions work on numbers, not on TE expressions. Use those of te, such as "
     "te.exp, te.sqrt and te.if_then_else"
 )
+INSTEAD_OF_SCAN = "te.scan is not supported. In its place, write te.recurrence"
+_FIXED_SIZES = (
+    'that function of topi needs fixed sizes. Write them in the shape string, as in "*rows 64", or '
+    "write the function with te.compute"
+)
 # What TVM, NumPy or Python says, and what it means here.
 _ADVICE = {
     "Cannot use and / or / not": _CONDITION,
@@ -116,9 +121,14 @@ def _translated(error: Exception) -> Error:
     text = str(error)
     if isinstance(error, AttributeError) and not _is_te(error.obj):
         return UnsupportedError(f"{where}it raised AttributeError: {text.rstrip('.')}.")
+    if any(frame.name == "scan" and frame not in own for frame in frames):
+        return UnsupportedError(f"{where}{INSTEAD_OF_SCAN}.")
+    in_topi = any("/topi/" in frame.filename for frame in frames)
+    if in_topi and any(words in text for words in ("constant", "divisible", str(2**64 - 1))):
+        return UnsupportedError(f"{where}{_FIXED_SIZES}.")
     in_numpy = any(frame.filename.startswith(_LIBRARIES[1]) for frame in frames)
     called_numpy = bool(own) and "np." in (own[-1].line or "") and "and / or" in text
-    for said, advice in _ADVICE.items():
+    for said, advice in () if in_topi and isinstance(error, AttributeError) else _ADVICE.items():
         if in_numpy or called_numpy or said in text:
             return UnsupportedError(f"{where}{_NUMPY if in_numpy or called_numpy else advice}.")
     reason = text.partition("\n")[0].rpartition("is false: ")[2].rstrip(". ")

@@ -8,22 +8,42 @@ import tvm
 from tvm import ir, te, tirx
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
-from tvmops.frontend import arithmetic
-from tvmops.frontend.recording import STORED_AS, HandWritten, Recording, check_stages
+from tvmops.frontend import arithmetic, topi_mends  # noqa: F401
+from tvmops.frontend.mistakes import INSTEAD_OF_SCAN
+from tvmops.frontend.recording import (
+    RETYPED,
+    STORED_AS,
+    HandWritten,
+    Largest,
+    Recording,
+    Recurrence,
+    Special,
+    check_stages,
+    marked,
+)
+from tvmops.frontend.reducers import Bindings, Reduction
 from tvmops.frontend.tensors import is_expression, kind_of
 from tvmops.ir import graph
+from tvmops.ir.cutting import Holder
 from tvmops.ir.function import CustomGradient, Function, Stage, new_stage
 from tvmops.ir.graph import Buffer, Node
 from tvmops.ir.indexing import canonical
-from tvmops.ir.operations import MAX_SHIFTED, MONOIDS
+from tvmops.ir.operations import INSIDE, LARGEST, MAX_SHIFTED, SCATTER, UNIFORM
 from tvmops.ir.program import formula
+from tvmops.ir.scans import Scan, carries
 from tvmops.runtime.call_spec import Requirement, StageSize
 from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX
 from tvmops.runtime.extents import negative_size
 from tvmops.runtime.formulas import OPERATIONS, evaluate
 
-_REDUCERS = {"Add": "sum", "Max": "amax", "Min": "amin"}
-Bindings = Mapping[Any, Node]
+# What to write in the place of an extern stage with such a name.
+_INSTEAD = {
+    "state": "The step of te.recurrence may use the old state only in its own expression.",
+    "searchsorted": "Count the smaller elements with te.sum.",
+    **dict.fromkeys(("sort", "topk"), "Write te.topk, which sorts when k is the whole axis."),
+    **dict.fromkeys(("scatter", "index_put"), "Write te.scatter."),
+}
+_ANYTHING_ELSE = "Extern stages and placeholders are not supported: give each array a parameter."
 
 
 class Reader:
@@ -41,6 +61,8 @@ class Reader:
         # By `_key`, since tensors without axes cannot be compared.
         self._buffers: dict[tuple[Any, int], Buffer] = {}
         self._stages: list[Stage] = []
+        self._hold = Holder()
+        self._states: dict[tuple[Any, int], Node] = {}  # Each recurrence's, inside its step.
         self._extents: dict[Node, str] = {}  # The sizes that may be negative, with their stages.
         self._shapes: dict[Any, tuple[Node, ...]] = {}
         for variable, size in recording.sizes:
@@ -55,7 +77,7 @@ class Reader:
             zeros = graph.const(0, self._real)
             self._add(upstream, new_stage(graph.axes_of(self.shape(upstream)), zeros, "upstream"))
         customs = tuple(map(self._custom, self._recording.hand_written))
-        return Function((), customs).with_stages([*self._stages, *results])
+        return Function((), customs).with_stages([*self._stages, *self._hold.stages, *results])
 
     def _custom(self, call: HandWritten) -> CustomGradient:
         for source, gradient in zip(call.inputs, call.gradients, strict=False):
@@ -103,7 +125,9 @@ class Reader:
         return tuple(found)
 
     def dtype(self, expr: Any) -> str:
-        name = str(expr.ty.dtype)
+        return self._held_as(str(expr.ty.dtype))
+
+    def _held_as(self, name: str) -> str:
         if name in ("float64", BOOL):
             return name
         return self._real if "float" in name else INDEX
@@ -120,7 +144,9 @@ class Reader:
         return self._shapes[op]
 
     def _size(self, expr: Any) -> Node:
-        size = arithmetic.unwrapped(self.expression(expr, {}))
+        return self._checked_size(arithmetic.unwrapped(self.expression(expr, {})))
+
+    def _checked_size(self, size: Node) -> Node:
         if any(node.op == "load" or "float" in node.dtype for node in graph.walk([size])):
             raise UnsupportedError(
                 "a stage's size must be worked out from the axes' sizes and int options, with "
@@ -135,6 +161,8 @@ class Reader:
 
     def element(self, tensor: Any, indices: tuple[Node, ...]) -> Node:
         op = tensor.op
+        if _key(tensor) in self._states:
+            return self._states[_key(tensor)]
         if any("float" in index.dtype for index in indices):
             raise UnsupportedError(
                 f"{op.name} is indexed with a floating-point value. Declare the input that holds "
@@ -152,17 +180,65 @@ class Reader:
             tensor = pending.pop()
             if _key(tensor) in self._buffers:
                 continue
-            if not isinstance(op := tensor.op, te.ComputeOp):
-                raise UnsupportedError(
-                    f"the tensor {op.name} is neither an input nor made by te.compute. Scans, "
-                    "extern stages and placeholders of its own are not supported: give each array "
-                    "a parameter."
-                )
-            if missing := [t for t in op.input_tensors if _key(t) not in self._buffers]:
+            if missing := [t for t in self._sources(tensor) if _key(t) not in self._buffers]:
                 pending += [tensor, *reversed(missing)]
+            elif special := self._recording.specials.get(tensor.op):
+                self._add(tensor, self._special(tensor, special))
             else:
                 self._add(tensor, self._stage(tensor))
         return self._buffers[_key(root)]
+
+    def _sources(self, tensor: Any) -> list[Any]:
+        special = self._recording.specials.get(op := tensor.op)
+        if isinstance(special, Recurrence):
+            steps, first = special.parts
+            return [first, *(t for t in steps.op.input_tensors if _key(t) != _key(special.old))]
+        if special:
+            return list(special.parts)
+        if isinstance(op, te.ComputeOp):
+            return list(op.input_tensors)
+        if isinstance(op, te.ScanOp):
+            raise UnsupportedError(f"{INSTEAD_OF_SCAN}.")
+        advice = next((text for name, text in _INSTEAD.items() if name in op.name), _ANYTHING_ELSE)
+        raise UnsupportedError(
+            f"the tensor {op.name} is neither an input nor made by te.compute. {advice}"
+        )
+
+    def _special(self, tensor: Any, special: Special) -> Stage:
+        axes, name = graph.axes_of(self.shape(tensor)), str(tensor.op.name)
+        if isinstance(special, Recurrence):
+            return new_stage(axes, self._scan(tensor, special, axes).node(), name)
+        if isinstance(special, Largest):
+            along = graph.axis(self.shape(special.parts[0])[-1], axes)
+            term = self.element(special.parts[0], (*axes[:-1], along))
+            term = graph.cast(term, INDEX) if term.dtype == BOOL else term
+            return new_stage(axes, graph.intern(LARGEST, INDEX, (term, along, axes[-1])), name)
+        points = graph.axes_of(self.shape(special.parts[0]))
+        term, *indices = (self.element(part, points) for part in special.parts)
+        if any("float" in index.dtype for index in indices):
+            raise UnsupportedError(
+                'an index of te.scatter is a float. Convert it with .astype("int64").'
+            )
+        term = graph.cast(term, INDEX) if term.dtype == BOOL else term
+        value = graph.intern(SCATTER, term.dtype, (term, *(graph.cast(i, INDEX) for i in indices)))
+        return Stage(new_stage(axes, term, name).buffer, points, value)
+
+    def _scan(self, tensor: Any, special: Recurrence, axes: tuple[Node, ...]) -> Scan:
+        (steps, first), along = special.parts, axes[special.axis]
+        (old,), (body,) = carries(axes, [self._held_as(str(tensor.dtype))]), steps.op.body
+        if isinstance(body, tirx.Reduce):
+            raise UnsupportedError(
+                "the step of te.recurrence is a reduction. Give that a te.compute of its own: it "
+                "cannot depend on the state."
+            )
+        self._states[_key(special.old)] = old
+        step = self.expression(
+            body, {own.var: a for own, a in zip(steps.op.axis, axes, strict=True)}
+        )
+        del self._states[_key(special.old)]
+        init = self.element(first, tuple(own for own in axes if own is not along))
+        step, init = (graph.cast(node, old.dtype) for node in (step, init))
+        return Scan(along, special.reverse, (old,), (step,), (init,))
 
     def _add(self, tensor: Any, stage: Stage) -> None:
         self.define(tensor, stage.buffer)
@@ -174,11 +250,18 @@ class Reader:
         body, tag = op.body[tensor.value_index], str(op.tag)
         bound = {own.var: axis for own, axis in zip(op.axis, axes, strict=True)}
         # topi.nn.rms_norm casts to float32 to widen 16-bit inputs, and not to round.
-        widens = op.name == "T_cast" and str(body.ty.dtype) == "float32"
+        widens = tag == RETYPED or (op.name == "T_cast" and str(body.ty.dtype) == "float32")
         if widens and isinstance(body, tirx.Cast) and "float" in str(body.value.ty.dtype):
             body = body.value
         value = (
-            self._reduction(body, bound)
+            Reduction(
+                body,
+                bound,
+                self.expression,
+                lambda size: _at_least_0(self._checked_size(size)),
+                self._hold,
+                self._real,
+            ).value(tensor.value_index)
             if isinstance(body, tirx.Reduce)
             else self.expression(body, bound)
         )
@@ -206,8 +289,7 @@ class Reader:
             if expr not in self._variables:
                 raise UnsupportedError(
                     "an axis from te.reduce_axis belongs inside the reduction over it, as in "
-                    "te.sum(x[r, k], axis=k), where `axis` is that object and not a number. Its "
-                    "size may not depend on an index: to reduce over a part, pass `where=`. A "
+                    "te.sum(x[r, k], axis=k), where `axis` is that object and not a number. A "
                     "stage's own index belongs inside that stage, and te.require cannot test it."
                 )
             return self._variables[expr]
@@ -218,6 +300,8 @@ class Reader:
             if isinstance(expr.value, tirx.FloatImm) and written == dtype:  # See constants.py.
                 return graph.const(expr.value.value, dtype)
             return self._kept(arithmetic.converted(read(expr.value), written, dtype))
+        if own := marked(expr):
+            return self._own(own[0], [read(operand) for operand in own[1]])
         if isinstance(expr, ir.Call):
             kind, operands = expr.op.name.rpartition(".")[2], expr.args
             if kind == "tensor_load":
@@ -234,25 +318,18 @@ class Reader:
             )
         return arithmetic.applied(kind, [read(operand) for operand in operands], self._real)
 
-    def _reduction(self, expr: Any, bound: Bindings) -> Node:
-        op = _reducer(expr)
-        taken = {axis for node in bound.values() for axis in node.axes}
-        inner = dict(bound)
-        axes: list[Node] = []
-        for reduced in expr.axis:
-            axes.append(graph.axis(_at_least_0(self._size(reduced.dom.extent)), {*taken, *axes}))
-            inner[reduced.var] = self.expression(reduced.dom.min, bound) + axes[-1]
-        value = self.expression(expr.source[0], inner)
-        value = graph.cast(value, INDEX) if value.dtype == BOOL else value
-        neutral = graph.identity(graph.intern(op, value.dtype, (value, axes[0])))
-        value = graph.select(self.expression(expr.condition, inner), value, neutral)
-        varying = value.axes  # A sum along any other axis is a product, and goes inside.
-        for along in sorted(axes, key=lambda axis: axis not in varying)[::-1]:
-            value = graph.reduce(op, value, along)
-        for initial in expr.init:
-            step = MONOIDS[op].combine.title()
-            value = arithmetic.applied(step, [self.expression(initial, bound), value], self._real)
-        return value
+    def _own(self, name: str, operands: list[Node]) -> Node:
+        if name == UNIFORM:
+            if any("float" in operand.dtype for operand in operands):
+                raise UnsupportedError(
+                    "te.uniform is given a float, but its seed and indices must be integers."
+                )
+            return graph.intern(UNIFORM, self._real, tuple(graph.cast(x, INDEX) for x in operands))
+        return (
+            graph.apply(name, *operands)
+            if name == INSIDE or "float" in operands[0].dtype
+            else operands[0]
+        )
 
 
 def _key(tensor: Any) -> tuple[Any, int]:
@@ -284,18 +361,3 @@ def _check_literals(name: str, indices: Any) -> None:
             f"{name} has a negative index, but TE does not count from the end. Write "
             f"{name}.shape[axis] - 1 for the last."
         )
-
-
-def _reducer(expr: Any) -> str:
-    """Name a reduction that is te.sum, te.max or te.min, or that does the same."""
-    combiner = expr.combiner
-    step, start = combiner.result[0], getattr(combiner.identity_element[0], "value", math.nan)
-    op = _REDUCERS.get(type(step).__name__)
-    if op and len(expr.source) == 1 and {step.a, step.b} == {combiner.lhs[0], combiner.rhs[0]}:
-        far = 65504  # The largest float16, and so the least that a type's limit can be.
-        if {"sum": start == 0, "amax": start <= -far, "amin": start >= far}[op]:
-            return op
-    raise UnsupportedError(
-        "it uses a reducer of its own, but only te.sum, te.max and te.min are supported. Write a "
-        "product as te.exp of a sum of te.log, and give each of several results its own stage."
-    )

@@ -5,7 +5,8 @@ from dataclasses import replace
 from tvmops.ir.axes import in_memory_order
 from tvmops.ir.function import Function, Stage, new_stage
 from tvmops.ir.graph import Node, rebuilt, rewriter
-from tvmops.ir.operations import SCATTER, WITHIN
+from tvmops.ir.operations import CARRY, SCAN, WHOLE_STAGES, WITHIN
+from tvmops.ir.scans import Scan
 
 # A deeper expression is stored part of the way. So each reader of a long chain repeats a bounded
 # share of it, and what recurses over an expression stays within Python's stack.
@@ -19,13 +20,14 @@ class Holder:
         self.stages: list[Stage] = []
         self._known: dict[Node, Stage] = {}
         for stage in function.stages if function else ():
-            if stage.kind == "reduce":
+            if stage.kind in ("reduce", "scan"):
                 self.adopt(stage)
 
     def __call__(self, node: Node, label: str = "") -> Node:
         """Return a read that has the node's value."""
         if node not in self._known:
-            self.stages.append(new_stage(in_memory_order(node.axes, node), node, label))
+            order = Scan.of(node).axes if node.op == SCAN else in_memory_order(node.axes, node)
+            self.stages.append(new_stage([a for a in order if a in node.axes], node, label))
             self._known[node] = self.stages[-1]
         return self._known[node].element
 
@@ -47,12 +49,17 @@ def cut(function: Function) -> Function:
     """Give each reduction a stage of its own. Equal ones share it."""
     hold, stages = Holder(), []
     depths: dict[Node, int] = {}
+    carried: set[Node] = set()  # What exists only inside a scan's step.
     current: Stage | None = None
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         new = rebuilt(node, args)
         depths[new] = max((depths.get(arg, 0) for arg in args), default=0) + bool(new.axes)
-        deep = depths[new] > DEEPEST and new.op not in (SCATTER, WITHIN)
+        if new.op == CARRY or not carried.isdisjoint(args):
+            carried.add(new)
+        deep = (
+            depths[new] > DEEPEST and new.op not in (*WHOLE_STAGES, WITHIN) and new not in carried
+        )
         if not (new.is_reduction or deep):
             return new
         if current and node is current.value and hold.adopt(own := replace(current, value=new)):

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, cast
 
 from tvmops.ir.factors import unnested
 from tvmops.ir.graph import TRUE, Buffer, Node, load, loads
-from tvmops.ir.operations import SCATTER
+from tvmops.ir.operations import WHOLE_STAGES
+from tvmops.ir.scans import Scan
 from tvmops.runtime.call_spec import Bound
 
 FAULTS = "@faults"  # The temporary that reports bad data.
@@ -19,7 +20,7 @@ class Stage:
 
     A map holds no reduction, and a reduction is the whole of its stage. Only a product, in the last
     passes, runs along several axes, as a sum of sums. A scatter adds a term for each point into
-    zeros, so its axes are not its tensor's.
+    zeros, so its axes are not its tensor's. A scan, and top-k's indices, are whole stages too.
     """
 
     buffer: Buffer
@@ -27,13 +28,17 @@ class Stage:
     value: Node
 
     @property
-    def kind(self) -> Literal["map", "reduce", "scatter"]:
-        if self.value.op == SCATTER:
-            return "scatter"
+    def kind(self) -> Literal["map", "reduce", "scatter", "scan", "largest"]:
+        if self.value.op in WHOLE_STAGES:
+            return cast(Literal["scatter", "scan", "largest"], self.value.op)
         return "reduce" if self.value.is_reduction else "map"
 
     @property
     def loops(self) -> tuple[Node, ...]:
+        if self.kind == "scan":
+            return Scan.of(self.value).axes
+        if self.kind == "largest":
+            return (*self.axes[:-1], self.value.args[1])
         if self.value.op == "sum":
             return self.axes + unnested(self.value)[1]
         return self.axes + self.value.args[1:] if self.kind == "reduce" else self.axes

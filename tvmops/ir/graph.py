@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tvmops.ir.operations import COMPARISONS, INSIDE, MAX_SHIFTED, MONOIDS, NONZERO
+from tvmops.ir.operations import COMPARISONS, INSIDE, LARGEST, MAX_SHIFTED, MONOIDS, NONZERO, SCAN
 from tvmops.runtime import formulas
 from tvmops.runtime.dtypes import BOOL, INDEX
 
@@ -167,8 +167,10 @@ def intern(op: str, dtype: str, args: tuple[Node, ...] = (), data: Any = None) -
             node = _nodes[key] = Node()
             node.op, node.dtype, node.args, node.data = op, dtype, args, data
             node.axes = frozenset([node] if op == "axis" else []).union(*(a.axes for a in args))
-            if node.is_reduction:
+            if node.is_reduction or op == LARGEST:
                 node.axes -= {args[1]}
+            elif op == SCAN and data[1] == "final":
+                node.axes -= {args[0]}
         return node
 
 
@@ -199,11 +201,11 @@ def axis(extent: Node, taken: Container[Node] = ()) -> Node:
     return node
 
 
-def axes_of(shape: Iterable[Node]) -> tuple[Node, ...]:
+def axes_of(shape: Iterable[Node], taken: Iterable[Node] = ()) -> tuple[Node, ...]:
     """Return one distinct axis for each size."""
     axes: list[Node] = []
     for extent in shape:
-        axes.append(axis(extent, axes))
+        axes.append(axis(extent, [*axes, *taken]))
     return tuple(axes)
 
 
@@ -372,7 +374,7 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
             return FALSE
         case "cast", (a,) if a.dtype == dtype:
             return a
-        case "cast", (a,) if a.op == "const" and dtype == "float64":
+        case "cast", (a,) if a.op == "const" and (dtype == "float64" or a.dtype == BOOL):
             return const(a.data, dtype)
         case "mul", (a, b) if dtype == INDEX and (_is(a, 0) or _is(b, 0)):
             return const(0)

@@ -19,9 +19,21 @@ _LARGEST_FACTOR = 2**31  # With a larger one, as in a hash, a product may wrap.
 
 def outcomes(test: Node, ranges: Mapping[Node, Interval]) -> Interval:
     """Return the conditions that a test surely holds at all points, and that it may at some."""
+    ends, wraps = _evaluated(test, ranges)
+    always, ever = ends or _UNKNOWN
+    return always & ~wraps, ever | wraps
+
+
+def interval(index: Node, ranges: Mapping[Node, Interval]) -> Interval | None:
+    """Return an index's least and greatest values, unless its arithmetic overflows."""
+    return _evaluated(index, ranges)[0]
+
+
+def _evaluated(root: Node, ranges: Mapping[Node, Interval]) -> tuple[Interval | None, Node]:
+    """Return also the test that something may have wrapped."""
     found: dict[Node, Interval | None] = dict(ranges)
     wraps = FALSE
-    for node in walk([test], ranges):
+    for node in walk([root], ranges):
         args = [known for arg in node.args if (known := found[arg])]
         if node.axes.isdisjoint(ranges):
             found[node] = node, node
@@ -35,8 +47,7 @@ def outcomes(test: Node, ranges: Mapping[Node, Interval]) -> Interval:
             found[node] = None
         if node.dtype == BOOL:
             found[node] = found[node] or _UNKNOWN
-    always, ever = found[test] or _UNKNOWN
-    return always & ~wraps, ever | wraps
+    return found[root], wraps
 
 
 def _applied(node: Node, a: Interval, *rest: Interval) -> Interval | None:

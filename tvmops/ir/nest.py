@@ -8,8 +8,8 @@ from tvmops.ir.graph import TRUE, Buffer, Node
 # Each store of "totals" is one reduction to a number, and each of "columns" one down the columns,
 # all along the same axis. A "scatter" has one store, which adds into its buffer. The stores of a
 # "product" are maps of one sum, over its own axes. Those of a "chain" reduce or scatter tables,
-# which are marked as `TABLE` inside them.
-NestKind = Literal["loops", "totals", "columns", "scatter", "product", "chain"]
+# which are marked as `TABLE` inside them. Those of a "scan" are maps of its states.
+NestKind = Literal["loops", "totals", "columns", "scatter", "product", "chain", "scan", "largest"]
 TABLE = "table"
 
 
@@ -60,6 +60,7 @@ class Nest:
     wanted_by: tuple[str, ...] = ()
     when: Node = TRUE  # The sizes at which it runs.
     pairs: Pairs | None = None  # A chain's.
+    unmerged: tuple[Store, ...] = ()  # Its stores as they were, if their axes have been merged.
 
     @property
     def values(self) -> list[Node]:

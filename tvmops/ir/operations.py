@@ -12,6 +12,13 @@ WITHIN = "within"  # (value, index, size): it is an inlined stage's, at an index
 # Whether any gradient has arrived in a sum. It keeps a 0 from meeting a slope of NaN.
 NONZERO = "nonzero"
 SCATTER = "scatter"  # (term, *indices): the whole value of a stage that adds terms into zeros.
+SCAN = "scan"  # The whole value of a stage that is a recurrence's state. See scans.py.
+CARRY = "carry"  # (*axes): in a scan's step, the state before it.
+LARGEST = "largest"  # (term, along, rank): the whole value of a stage of top-k's indices.
+STOP = "stop_gradient"
+UNIFORM = "uniform"  # (seed, *indices)
+# (old, new, ties): the extreme of the two, where so many equal terms share the old one's gradient.
+TIED = {"max": "tied_max", "min": "tied_min"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Monoid:
 
 MONOIDS = {
     "sum": Monoid("add", 0),
+    "prod": Monoid("mul", 1),
     "amax": Monoid("max", -math.inf),
     "amin": Monoid("min", math.inf),
 }
@@ -85,12 +93,17 @@ OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(_UNARY, Operation(1, "float", 12)),
     **dict.fromkeys(_BINARY, Operation(2, "float", 24)),
     **dict.fromkeys(MONOIDS, Operation(2, "own")),  # (body, axis)
-    SCATTER: Operation(None, "own"),
+    **dict.fromkeys((SCATTER, SCAN, CARRY), Operation(None, "own")),
+    LARGEST: Operation(3, "own"),
+    UNIFORM: Operation(None, "own", 16),
+    STOP: Operation(1, "number", 0),
+    **dict.fromkeys(TIED.values(), Operation(3, "number")),
     MAX_SHIFTED: Operation(1, "float", 0),
     INSIDE: Operation(1, "integer", 0),
     WITHIN: Operation(3, "own", 0),
 }
 
+WHOLE_STAGES = (SCATTER, SCAN, LARGEST)
 COMPARISONS = ("lt", "le", "eq", "ne")
 # The functions of floats that a declaration calls by name, and each target provides.
 MATH = tuple(

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from tvmops.ir.function import Function
 from tvmops.ir.graph import Buffer, Node, walk
-from tvmops.ir.operations import INSIDE, MAX_SHIFTED, OPERATIONS, SCATTER
+from tvmops.ir.operations import CARRY, INSIDE, MAX_SHIFTED, OPERATIONS, SCAN, SCATTER
+from tvmops.ir.scans import Scan
 
 Names = Mapping[Node | Buffer, str]
 _LONGEST_REPEATED = 24  # Characters. A longer expression that is used twice gets a line of its own.
@@ -28,6 +29,13 @@ def words(node: Node, names: Names | None = None, enclosed: bool = False) -> str
         a, b = node.args
         text = f"{words(a, names, a.op != node.op)} {sign} {words(b, names, True)}"
         return f"({text})" if enclosed else text
+    if node.op == CARRY:
+        return f"state{node.data or ''}"
+    if node.op == SCAN:
+        scan = Scan.of(node)
+        steps, inits = (", ".join(words(x, names) for x in own) for own in (scan.steps, scan.inits))
+        way = f"{'down ' * scan.reverse}{words(scan.along, names)}"
+        return f"{node.data[1]} state{node.data[0] or ''} of scan({steps} for {way}, from {inits})"
     args = [words(arg, names) for arg in node.args]
     if node.op == "load":
         name = names.get(node.data.memory, node.data.name.lstrip("@"))

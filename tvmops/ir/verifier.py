@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Buffer, Node, walk
-from tvmops.ir.operations import OPERATIONS, SCATTER, WITHIN
+from tvmops.ir.operations import CARRY, OPERATIONS, SCATTER, WHOLE_STAGES, WITHIN
 from tvmops.runtime.dtypes import BOOL, INDEX
 
 _FLOATS = ("float32", "float64")
@@ -43,8 +43,10 @@ def _problems(stage: Stage, defined: set[Buffer]) -> Iterator[str]:
             yield f"holds {node.op}, which is not an operation"
         elif OPERATIONS[node.op].operands not in (None, len(node.args)) or not _typed(node):
             yield f"holds {node.dtype} {node.op} of {[arg.dtype for arg in node.args]}"
-        if (node.is_reduction or node.op == SCATTER) and node not in outer:
+        if (node.is_reduction or node.op in WHOLE_STAGES) and node not in outer:
             yield f"holds {node.op} inside an expression"
+        if node.op == CARRY and (stage.kind != "scan" or node not in stage.value.args):
+            yield "holds the state of a scan that is not its own"
         if node.op == "load" and node.data.temporary and node.data.memory not in defined:
             yield "reads a stage that does not come before it"
 

@@ -13,18 +13,19 @@ from tvmops.ops._rows import LARGEST, Tensor, over
 
 _DEFAULT_SCALE = 2 * LARGEST
 _MASK_AXES = ("mask_batch", "mask_heads", "mask_queries", "mask_keys")
+_PARAMETERS: dict[str, Any] = {
+    "q": "batch heads queries width",
+    "k": "batch groups keys width",
+    "v": "batch groups keys value_width",
+    "mask": {"axes": " ".join(_MASK_AXES), "kind": "mask"},
+    "causal": {"unset": 0},
+    "window": {"unset": 2**62},
+    "softcap": {"low": 1 / LARGEST, "high": LARGEST},
+    "scale": {"low": -LARGEST, "high": LARGEST, "unset": _DEFAULT_SCALE},
+}
 
 
-@declare_traced(
-    q="batch heads queries width",
-    k="batch groups keys width",
-    v="batch groups keys value_width",
-    mask={"axes": " ".join(_MASK_AXES), "kind": "mask"},
-    causal={"unset": 0},
-    window={"unset": 2**62},
-    softcap={"low": 1 / LARGEST, "high": LARGEST},
-    scale={"low": -LARGEST, "high": LARGEST, "unset": _DEFAULT_SCALE},
-)
+@declare_traced(**_PARAMETERS)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -42,18 +43,53 @@ def attention(
     `causal`, query i sees the keys up to i, and with `window`, those less than so far from i.
     `softcap` bounds the scores by tanh, before the mask. A query that sees no key gives 0.
     """
+    return _attended(q, k, v, mask, causal, window, softcap, scale, lambda weight, *_: weight)
+
+
+@declare_traced(**_PARAMETERS, seed="int", p={"low": 0.0, "high": 1.0})
+def attention_with_dropout(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seed: Tensor,
+    mask: Tensor | None = None,
+    *,
+    p: float,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """For the PyTorch drop-in. Each weight is dropped with probability `p`."""
+
+    def kept(weight: Tensor, *point: Any) -> Tensor:
+        return te.if_then_else(te.uniform(seed(), *point) < p, 0, weight * (1 / (1 - p)))
+
+    return _attended(q, k, v, mask, causal, window, softcap, scale, kept)
+
+
+def _attended(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    causal: Any,
+    window: Any,
+    softcap: Any,
+    scale: Any,
+    kept: Any,
+) -> Tensor:
+    """`causal`, `window` and `scale` are numbers here, as their `unset` says."""
     (batch, heads, queries, width), (_, groups, keys, value_width) = q.shape, v.shape
     share = heads // groups
     te.require(share * groups == heads, "the heads of q must be a multiple of those of k and v")
-    reach: Tensor = window  # In the body these two are numbers, as their `unset` says.
-    chosen: Tensor = scale
-    te.require(reach > 0, "window must be at least 1")
+    te.require(window > 0, "window must be at least 1")
     for size, whole in (
         zip(mask.shape, (batch, heads, queries, keys), strict=True) if mask is not None else ()
     ):
         message = "mask must broadcast to (batch, heads, queries, keys)"
         te.require(te.any(size == 1, size == whole), message)
-    factor = te.if_then_else(chosen > LARGEST, 1 / te.sqrt(te.max(width, 1)), chosen)
+    factor = te.if_then_else(scale > LARGEST, 1 / te.sqrt(te.max(width, 1)), scale)
 
     def dot(b: Any, g: Any, s: Any, i: Any, j: Any) -> Tensor:
         return over(te.sum, width, lambda a: q[b, g * share + s, i, a] * k[b, g, j, a])
@@ -61,7 +97,7 @@ def attention(
     def score(b: Any, g: Any, s: Any, i: Any, j: Any) -> Tensor:
         value = dots[b, g, s, i, j] * factor
         value = value if softcap is None else softcap * te.tanh(value / softcap)
-        seen = te.all(i - j < reach, j - i < te.if_then_else(causal > 0, 1, reach))
+        seen = te.all(i - j < window, j - i < te.if_then_else(causal > 0, 1, window))
         if mask is not None:
             point = zip((b, g * share + s, i, j), mask.shape, strict=True)
             given = mask(*(te.min(at, size - 1) for at, size in point))
@@ -78,7 +114,11 @@ def attention(
     total = te.compute(rows, lambda *r: over(te.sum, keys, lambda j: weights(*r, j)), "total")
 
     def mix(b: Any, g: Any, s: Any, i: Any, c: Any) -> Tensor:
-        return over(te.sum, keys, lambda j: weights[b, g, s, i, j] * v[b, g, j, c])
+        return over(
+            te.sum,
+            keys,
+            lambda j: kept(weights[b, g, s, i, j], b, g * share + s, i, j) * v[b, g, j, c],
+        )
 
     def element(b: Any, h: Any, i: Any, c: Any) -> Tensor:
         row = b, h // share, h % share, i

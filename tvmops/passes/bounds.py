@@ -9,7 +9,7 @@ from dataclasses import replace
 from tvmops.errors import UnsupportedError
 from tvmops.ir.axes import anywhere, either
 from tvmops.ir.cutting import Holder, cut, expanded
-from tvmops.ir.factors import conjuncts
+from tvmops.ir.factors import conjuncts, unmasked
 from tvmops.ir.function import Check, Function, Stage
 from tvmops.ir.graph import (
     FALSE,
@@ -18,23 +18,27 @@ from tvmops.ir.graph import (
     Node,
     const,
     in_range,
+    intern,
     is_natural,
     loads,
     rewriter,
     select,
     walk,
 )
-from tvmops.ir.indexing import with_canonical_indices
+from tvmops.ir.indexing import canonical, with_canonical_indices
 from tvmops.ir.intervals import outcomes
 from tvmops.ir.operations import WITHIN
 from tvmops.ir.program import formula
 from tvmops.ir.ranges import impossible
+from tvmops.ir.scans import Scan
 from tvmops.runtime.call_spec import Bound
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.faults import CHECKS
 from tvmops.runtime.signature import UPSTREAM
 from tvmops.transforms.adjoint import Adjoint
 from tvmops.transforms.scatter import scattered
+
+_STAND_IN = "@checked"
 
 
 def checked(
@@ -137,6 +141,27 @@ def _is_doubtful(node: Node) -> bool:
     return any(in_range(index, size) is not TRUE for index, size in _indices(node))
 
 
+def _as_maps(stage: Stage, hold: Holder) -> Iterator[Stage]:
+    """Yield a map or a reduction, or else results that read all that the stage does."""
+    value, axes = stage.value, stage.loops
+    if stage.kind in ("map", "reduce"):
+        yield stage
+        return
+    if stage.kind == "scan":
+        scan = Scan.of(value)
+        before = [hold(scan.node(slot, "before")) for slot in range(len(scan.carries))]
+        roots = [*scan.unrolled(before), *scan.inits]
+    elif stage.kind == "scatter":
+        test, term = unmasked(value.args[0])
+        for index, size in zip(value.args[1:], stage.buffer.shape, strict=True):
+            term = intern(WITHIN, term.dtype, (term, canonical(index), size), stage.buffer.label)
+        roots = [select(test, term, 0)]
+    else:
+        roots = [value.args[0]]
+    for root in roots:
+        yield Stage(Buffer(_STAND_IN, root.dtype, tuple(own.extent for own in axes)), axes, root)
+
+
 def _doubtful_reads(function: Function, hold: Holder) -> Iterator[tuple[Node, Node, bool]]:
     """Yield each read that may be out of range, the test that its value is used, and `aligned`.
 
@@ -145,7 +170,9 @@ def _doubtful_reads(function: Function, hold: Holder) -> Iterator[tuple[Node, No
     uses: dict[Node | Buffer, list[Node]] = {}
     nodes: dict[Stage, list[Node]] = {}
     seen: set[Node] = set()
-    for stage in function.stages:
+    stages = [each for stage in function.stages for each in _as_maps(stage, hold)]
+    moved: set[Node | Buffer] = {s.buffer for s in stages if s.buffer.name == _STAND_IN}
+    for stage in stages:
         nodes[stage] = walk([stage.value], seen)
         seen.update(nodes[stage])
         for node in nodes[stage]:
@@ -155,8 +182,7 @@ def _doubtful_reads(function: Function, hold: Holder) -> Iterator[tuple[Node, No
         if stage.value in uses:
             uses[stage.buffer] = []
     written = {gradient for custom in function.custom_gradients for gradient in custom.gradients}
-    moved: set[Node | Buffer] = set()
-    for stage in (stage for stage in reversed(function.stages) if stage.buffer in uses):
+    for stage in (stage for stage in reversed(stages) if stage.buffer in uses):
         used = TRUE if stage.is_result or stage.buffer in written else either(uses[stage.buffer])
         used = hold(used) if used.axes else used
         uses[stage.value].append(anywhere(used, set(stage.axes) - stage.value.axes))

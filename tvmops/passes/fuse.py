@@ -26,6 +26,7 @@ from tvmops.ir.graph import (
     walk,
 )
 from tvmops.ir.nest import Nest, Store
+from tvmops.ir.scans import Scan
 from tvmops.passes.chains import adds, chained, one_pass
 from tvmops.passes.in_place import in_place
 from tvmops.passes.loop_order import LoopOrder
@@ -72,9 +73,10 @@ def _without_copies(function: Function, consumers: Container[Stage]) -> Function
             function.definitions.get(stage.value.data.memory) if stage.value.op == "load" else None
         )
         source = None if source in consumers else source
-        copies = source and stage.value is source.element and source.axes == stage.axes
-        if source and copies and source.kind == "reduce" and readers[source] == [stage]:
-            stage = replace(stage, value=source.value)
+        if source and source.kind != "map" and readers[source] == [stage]:
+            own = axes_of(source.buffer.shape) if source.kind == "scatter" else source.axes
+            if stage.axes == own == stage.value.args and stage.buffer.shape == source.buffer.shape:
+                stage = replace(stage, axes=source.axes, value=source.value)
         stages.append(stage)
     return function.with_stages(stages)
 
@@ -111,7 +113,8 @@ class _Fusion:
                 self._sources[reader].append(stage)
             for reader in local:
                 self._local[reader].append(stage)
-                self._loops[stage] = (*self._loops[reader][: len(stage.axes)], stage.loops[-1])
+                if stage.kind != "scan":
+                    self._loops[stage] = (*self._loops[reader][: len(stage.axes)], stage.loops[-1])
             if stage.axes or stage.buffer.name == FAULTS or not self._awaited.isdisjoint(readers):
                 self._awaited.add(stage)
 
@@ -122,11 +125,11 @@ class _Fusion:
             for read in reader.loads
             if read.data.memory is stage.buffer.memory
         )
-        if stage.kind != "reduce" or kinds[reader] != "loops" or not all(own):
+        if stage.kind not in ("reduce", "scan") or kinds[reader] != "loops" or not all(own):
             return False
         if (stage in self._forward) != (reader in self._forward) or self._product(reader):
             return False
-        if kinds[stage] == "product":
+        if kinds[stage] in ("product", "scan"):
             return reader.kind == "map" and len(loops) == count and not self._local[reader]
         if kinds[stage] != "loops":
             return False
@@ -141,8 +144,10 @@ class _Fusion:
         return stage not in self._order.along_rows  # Inside a reduction it would be scalar.
 
     def _product(self, stage: Stage) -> Stage | None:
-        """Return the product that would be computed in this stage's nest, if any."""
-        found = self._order.products.intersection([stage, *self._local[stage]])
+        """Return the product or the scan that would be computed in this stage's nest, if any."""
+        found = (
+            s for s in (stage, *self._local[stage]) if self._order.kinds[s] in ("product", "scan")
+        )
         return next((product for product in found if product in self._pending), None)
 
     def nests(self) -> Iterator[Nest]:
@@ -162,7 +167,7 @@ class _Fusion:
             if last:
                 yield last
             for store in nest.stores:
-                if nest.kind == "scatter" or (nest.pairs and adds(store.value, nest.pairs)):
+                if nest.pairs and adds(store.value, nest.pairs):
                     yield _zeros(store.buffer)
             last = nest
         if last:
@@ -209,10 +214,17 @@ class _Fusion:
         return _Turn.LOOPS
 
     def _joins(self, stage: Stage, first: Stage, shapes: dict[Stage, tuple[Node, ...]]) -> bool:
-        if self._product(stage) or self._product(first):
-            return self._product(stage) is self._product(first)
+        a, b = self._product(stage), self._product(first)
+        if a and b and a.kind == b.kind == "scan":
+            return Scan.of(a.value) == Scan.of(b.value)
+        if a or b:
+            return a is b
         kind, shape = self._order.kinds[first], shapes[first]
-        if self._order.kinds[stage] != kind or kind == "scatter" or self._finish(stage, first):
+        if (
+            self._order.kinds[stage] != kind
+            or kind in ("scatter", "largest")
+            or self._finish(stage, first)
+        ):
             return stage is first
         of_a_row = kind == "loops" and len(shape) > 1 and shapes[stage] == stage.axes == shape[:-1]
         return of_a_row or shapes[stage] == shape
@@ -235,7 +247,7 @@ class _Fusion:
             value = rewritten(stage.value)
             if stage.is_result or any(reader not in members for reader in self._readers[stage]):
                 stores.append(Store(stage.buffer, stage.axes, value))
-            if stage.kind == "reduce":
+            if stage.kind in ("reduce", "scan"):
                 done[stage.element] = value
             del self._pending[stage]
         written = {store.buffer for store in stores}
@@ -280,7 +292,7 @@ def still_needed(found: Sequence[Nest]) -> dict[Buffer, set[Buffer]]:
         reads = loads(nest.values)
         for store in nest.stores:
             deepest = all(len(other.axes) <= len(store.axes) for other in nest.stores)
-            deepest &= nest.kind != "chain"
+            deepest &= nest.kind not in ("chain", "scatter", "largest")
             unsafe = later | {r.data.memory for r in reads if r.args != store.axes or not deepest}
             result[store.buffer.memory] = unsafe | result.get(store.buffer.memory, set())
         later |= _read_by(nest.stores)

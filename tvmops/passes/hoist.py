@@ -48,6 +48,7 @@ def hoisted(function: Function) -> Function:
 
     fixed = members(function)
     stages = [
-        s if s.kind == "scatter" or s.buffer in fixed else rewritten(s) for s in function.stages
+        s if s.kind not in ("map", "reduce") or s.buffer in fixed else rewritten(s)
+        for s in function.stages
     ]
     return function.with_stages([*stages, *hold.stages])

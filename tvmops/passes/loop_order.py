@@ -21,7 +21,7 @@ class LoopOrder:
         self.products: set[Stage] = set()
         unbounded = set()  # Such as a maximum over pairs, which may be larger than any input.
         for stage in function.stages:
-            self.kinds[stage] = "scatter" if stage.kind == "scatter" else "loops"
+            self.kinds[stage] = "loops" if stage.kind in ("map", "reduce") else stage.kind
             if stage in consumers:
                 self.kinds[stage] = "chain"
             if stage.kind != "reduce" or stage in consumers:

@@ -65,7 +65,9 @@ def _joined(outer: Stride, inner: Stride, size: Node) -> Stride:
 
 def merged_reductions(function: Function) -> Function:
     """Make one reduction of two along neighbouring axes, and merge those axes in every stage."""
-    products = {stage.buffer for stage in function.stages if is_product(stage.value)}
+    products = {
+        stage.buffer for stage in function.stages if is_product(stage.value) or stage.kind == "scan"
+    }
     products |= members(function)
     while chains := _chains(function, products):
         first, inner = next(iter(chains.items()))
@@ -88,7 +90,7 @@ def merged_reductions(function: Function) -> Function:
 def _may_merge(stage: Stage, products: Container[Buffer]) -> bool:
     """A product's rules take any number of axes, and its epilogue must have the same."""
     epilogue = stage.kind == "map" and any(read.data in products for read in stage.loads)
-    return not (stage.kind == "scatter" or stage.buffer in products or epilogue)
+    return not (stage.kind not in ("map", "reduce") or stage.buffer in products or epilogue)
 
 
 def _chains(function: Function, products: Container[Buffer]) -> dict[Stage, Stage]:
@@ -117,7 +119,7 @@ def merged_nest(nest: Nest) -> Nest:
     pair, reductions = stores[0].axes[:2], [node for node in nodes if node.is_reduction]
     deep = reductions or any(len(store.axes) > 2 for store in stores)
     shared = len(pair) == 2 and all(store.axes[:2] == pair for store in stores)
-    if nest.kind in ("scatter", "product", "chain") or not (
+    if nest.kind not in ("loops", "totals", "columns") or not (
         deep and shared and all(n.axes >= set(pair) for n in reductions)
     ):
         return nest
@@ -125,4 +127,4 @@ def merged_nest(nest: Nest) -> Nest:
     stores = tuple(
         Store(*merger.element(s.buffer, s.axes), merger.rewritten(s.value)) for s in stores
     )
-    return merged_nest(replace(nest, stores=stores))
+    return merged_nest(replace(nest, stores=stores, unmerged=nest.unmerged or nest.stores))

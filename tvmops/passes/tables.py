@@ -140,6 +140,8 @@ def _admit(family: Family, stage: Stage, reads: list[Node]) -> bool:
         return False
     if not whole:
         return True
+    if stage.kind in ("scan", "largest"):
+        return False
     meanings = _meanings(family, max(whole, key=lambda read: len(read.args)))
     pairs, pair = family.pairs, {family.pairs.outer, family.pairs.inner}
     for read in whole:

@@ -39,7 +39,7 @@ class Adjoint:
     def summed(
         self, axes: Iterable[Node], dtype: str, masks: Mapping[Node, Node] | None = None
     ) -> "Adjoint":
-        """Add up along axes. What an axis does not vary stays outside its sum, but for its `masks`."""
+        """Add up along axes. What an axis does not vary stays outside its sum, except `masks`."""
         result = self
         for along in reversed(in_memory_order(list(axes), self.value(dtype))):
             live, inner = split_test(result.live, along)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tvmops.ir.graph import TRUE, Node, Operand, apply, const, select
-from tvmops.ir.operations import MAX_SHIFTED
+from tvmops.ir.operations import MAX_SHIFTED, STOP, TIED
 
 # How a result moves with one operand: the factors of the derivative, after the test that the
 # operand counts at all. Factors stay apart so that those which a sum does not vary can leave it.
@@ -20,6 +20,11 @@ def _sign(x: Node) -> Node:
 def _extreme(loses: Node, tie: Node, dtype: str) -> Slope:
     """A tie of an elementwise maximum or minimum gives each side half, as in PyTorch."""
     return ~loses, select(tie, const(0.5, dtype), 1)
+
+
+def _tied(old_loses: Node, new_loses: Node, tie: Node, count: Node) -> list[Slope | None]:
+    shares = (select(tie, own / (count + 1), 1) for own in (count, 1))
+    return [*zip((~old_loses, ~new_loses), shares, strict=True), None]
 
 
 def _divisor(y: Node, a: Node, b: Node) -> Slope:
@@ -49,6 +54,8 @@ DERIVATIVES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "select": lambda y, test, a, b: [None, (test,), (~test,)],
     "max": lambda y, a, b: [_extreme(t, a.equals(b), y.dtype) for t in (a < b, b < a)],
     "min": lambda y, a, b: [_extreme(t, a.equals(b), y.dtype) for t in (b < a, a < b)],
+    TIED["max"]: lambda y, a, b, n: _tied(a < b, b < a, a.equals(b), n),
+    TIED["min"]: lambda y, a, b, n: _tied(b < a, a < b, a.equals(b), n),
     "abs": lambda y, x: [(TRUE, _sign(x))],
     "copysign": lambda y, a, b: [(TRUE, _sign(a) * _sign(y)), None],
     "fmod": lambda y, a, b: [(TRUE,), (TRUE, apply("trunc", a / b), -1)],
@@ -83,6 +90,6 @@ DERIVATIVES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "asinh": lambda y, x: [(TRUE, 1 / apply("hypot", x, 1))],
     "acosh": lambda y, x: [(TRUE, apply("rsqrt", x - 1) * apply("rsqrt", x + 1))],
     "atanh": lambda y, x: [(TRUE, 1 / ((1 - x) * (1 + x)))],
-    **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda y, x: [None]),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", STOP), lambda y, x: [None]),
     **dict.fromkeys(("cast", "rounded", MAX_SHIFTED), lambda y, x: [(TRUE,)]),
 }

@@ -69,12 +69,17 @@ def _cases(
 
 
 def by_scatter(
-    read: Node, adjoint: Adjoint, targets: tuple[Node, ...], dtype: str, hold: Holder
+    read: Node,
+    adjoint: Adjoint,
+    targets: tuple[Node, ...],
+    dtype: str,
+    hold: Holder,
+    wide: bool = False,
 ) -> Adjoint:
-    """The sum is in float64, since any number of terms may meet in one element."""
-    term = cast(adjoint.value(dtype), "float64")
-    value = intern(SCATTER, "float64", (term, *read.args))
-    buffer = Buffer("stage", "float64", read.data.shape, temporary=True)
+    """A chain adds in the stage's own type, so its terms must be `wide`. Other rules widen them."""
+    term = cast(adjoint.value(dtype), "float64" if wide else dtype)
+    value = intern(SCATTER, term.dtype, (term, *read.args))
+    buffer = Buffer("stage", term.dtype, read.data.shape, temporary=True)
     hold.stages.append(Stage(buffer, tuple(in_memory_order(read.axes, read)), value))
     total = load(buffer, targets, dtype)
     return Adjoint(apply(NONZERO, total), (total,))
@@ -136,8 +141,8 @@ class _Inversion:
         fixed = [own for own in reversed(found) if found[own][0].op == "const"]
         # The others are summed over, so solve for one that grows with the array, not a window's.
         grows = [own for own in found if target.extent in walk([own.extent])]
-        if not found:
-            return False
+        if not found or any(a in self._free and a not in found for a in index.axes):
+            return False  # A sum along such an axis would visit points that reach no element.
         own = max(reversed(found), key=lambda own: (own in grows, own in fixed))
         step, distance = found[own][0], canonical(target - found[own][1])
         if own in fixed and abs(step.data) == 1:

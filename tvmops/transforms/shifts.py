@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tvmops.ir.axes import rename
 from tvmops.ir.function import Function, Stage
 from tvmops.ir.graph import Node, const, walk
-from tvmops.ir.operations import COMPARISONS, MAX_SHIFTED, NONZERO
+from tvmops.ir.operations import COMPARISONS, MAX_SHIFTED, NONZERO, STOP
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _cancels(peak: Node, function: Function, fixed: set[Node]) -> bool:
 def _read(response: _Response | None, stage: Stage, read: Node) -> _Response | None:
     if response is None or response is _NONE:
         return response
-    if stage.kind == "scatter" or any(factor.axes for factor, _ in response.factors):
+    if stage.kind not in ("map", "reduce") or any(factor.axes for factor, _ in response.factors):
         return None
     if any(node.is_reduction for node in walk(response.at)):
         return None
@@ -83,6 +83,8 @@ def _read(response: _Response | None, stage: Stage, read: Node) -> _Response | N
 
 def _respond(node: Node, a: _Response, b: _Response = _NONE, *rest: _Response) -> _Response | None:
     op = node.op
+    if op == STOP:  # Its value moves, but no gradient follows that.
+        return None
     if op == MAX_SHIFTED or (op == "abs" and a.scales):
         return a
     if op == NONZERO:
@@ -108,7 +110,7 @@ def _respond(node: Node, a: _Response, b: _Response = _NONE, *rest: _Response) -
             return _times(a, node.args[1], op == "div")
         return _times(b, node.args[0], False) if a is _NONE and op == "mul" else None
     if node.is_reduction and all(node.args[1] not in factor.axes for factor, _ in a.factors):
-        return a if a.scales or op != "sum" else None
+        return a if op in ("amax", "amin") or (a.scales and op == "sum") else None
     if op == "select" and a is _NONE:
         (c,), zero = rest, const(0, node.dtype)
         if b == c or (b.scales and node.args[2] is zero):

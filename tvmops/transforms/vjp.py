@@ -6,7 +6,7 @@ user, which is a broadcast, its adjoint is summed over the others.
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import replace
 
 from tvmops.errors import NoGradientError
@@ -25,9 +25,11 @@ from tvmops.ir.graph import (
     select,
     walk,
 )
-from tvmops.ir.operations import NONZERO
+from tvmops.ir.operations import NONZERO, STOP
+from tvmops.ir.scans import Scan
 from tvmops.transforms.adjoint import Adjoint, added, chained
 from tvmops.transforms.derivatives import DERIVATIVES
+from tvmops.transforms.scans import Unrolled
 from tvmops.transforms.scatter import by_scatter, scattered
 from tvmops.transforms.shifts import cancelling
 from tvmops.transforms.singularities import Singularities
@@ -44,8 +46,8 @@ def vjp(
     """Return the function with one more result for each input in `gradients`.
 
     `seeds` are the results' adjoints, over their own axes. `real` is the compute type. The
-    loads in `gathers` take a scatter even where their indices could be inverted. Each of the `masks` stays
-    inside a sum along its axis.
+    loads in `gathers` take a scatter even where their indices could be inverted. Each of the
+    `masks` stays inside a sum along its axis.
     """
     if not gradients:
         return replace(function, custom_gradients=()).with_stages(function.stages)
@@ -78,27 +80,36 @@ class _Sweep:
         self._arriving |= {buffer: [seed] for buffer, seed in seeds.items()}
         self._active: set[Node | Buffer] = set(inputs)
         self._nodes: dict[Stage, list[Node]] = {}  # Those that no earlier stage holds.
+        self._unrolled: dict[Scan, Unrolled] = {}
+        self._states: dict[Scan, list[Stage]] = defaultdict(list)
         seen: set[Node] = set()
         for stage in function.stages:
-            seen.update(nodes := walk([stage.value], seen))
+            roots = [stage.value]
+            if stage.kind == "scan":
+                scan = Scan.of(stage.value)
+                self._states[scan].append(stage)
+                roots = self._unrolled.setdefault(scan, Unrolled(scan, self.hold)).steps
+            seen.update(nodes := walk(roots, seen))
             self._nodes[stage] = nodes
             for node in filter(self._moves, nodes):
                 self._active.add(node)
             custom = self._customs.get(stage.buffer)
-            sources = custom.inputs if custom else [stage.value]
+            sources = custom.inputs if custom else roots
             if "float" in stage.value.dtype and not self._active.isdisjoint(sources):
                 self._active.add(stage.buffer)
 
     def _moves(self, node: Node) -> bool:
         sources = [node.data] if node.op == "load" else node.args
         moves = "float" in node.dtype and not self._active.isdisjoint(sources)
-        return moves and node not in self._levels
+        return moves and node not in self._levels and node.op != STOP
 
     def run(self) -> list[Stage]:
         """Return the function's stages, with the upstreams of hand-written gradients defined."""
         stages = dict(self.function.definitions)
         for stage in reversed(self.function.stages):
-            if stage.buffer in self._active and self._arriving[stage.buffer]:
+            if stage.kind == "scan":
+                self._enter_scan(stage)
+            elif stage.buffer in self._active and self._arriving[stage.buffer]:
                 if custom := self._customs.get(stage.buffer):
                     upstream = custom.upstreams[custom.outputs.index(stage.buffer)]
                     value = cast(self.adjoint_of(stage.buffer), upstream.dtype)
@@ -117,7 +128,7 @@ class _Sweep:
 
     def _axes(self, buffer: Buffer) -> tuple[Node, ...]:
         stage = self.function.definitions.get(buffer)
-        return stage.axes if stage else axes_of(buffer.shape)
+        return stage.axes if stage and stage.kind != "scatter" else axes_of(buffer.shape)
 
     def _deliver(self, custom: CustomGradient) -> None:
         for source, gradient in zip(custom.inputs, custom.gradients, strict=True):
@@ -135,25 +146,57 @@ class _Sweep:
             label = stage.buffer.label and f"d_{stage.buffer.label}"
             total = self.hold(adjoint.value(dtype), label)
             adjoint = Adjoint(TRUE if adjoint.live is TRUE else apply(NONZERO, total), (total,))
-        self._arriving[stage.value].append(
-            adjoint.summed(set(stage.axes) - stage.value.axes, dtype)
-        )
+        value = stage.value
+        if stage.kind == "scatter":  # Each term takes the adjoint of the element that it went to.
+            value, *indices = value.args
+            adjoint = adjoint.renamed(
+                dict(zip(self._axes(stage.buffer), indices, strict=True)), self.hold
+            )
+        self._arriving[value].append(adjoint.summed(set(stage.axes) - value.axes, dtype))
+
+    def _enter_scan(self, stage: Stage) -> None:
+        """The first of a scan's stages is reached last, when all have their adjoints."""
+        scan = Scan.of(stage.value)
+        reached = [
+            s for s in self._states[scan] if s.buffer in self._active and self._arriving[s.buffer]
+        ]
+        if stage is not self._states[scan][0] or not reached:
+            return
+        given = [const(0, state.dtype) for state in scan.carries]
+        for own in reached:
+            slot, moment, _ = own.value.data
+            value = cast(self.adjoint_of(own.buffer), own.value.dtype)
+            if moment == "final":  # With no step at all, that is the first state.
+                empty = Adjoint(scan.along.extent.equals(0), (value,))
+                self._arriving[scan.inits[slot]].append(
+                    empty.summed(set(own.axes) - scan.inits[slot].axes, value.dtype)
+                )
+                value = select(scan.last, value, 0)
+            given[slot] = (
+                value if given[slot].op == "const" and not given[slot].data else given[slot] + value
+            )
+        for step, adjoint in self._unrolled[scan].adjoints(given, self._backward):
+            self._arriving[step].append(adjoint.summed(set(scan.axes) - step.axes, step.dtype))
 
     def _pass_on(self, node: Node, adjoint: Adjoint) -> None:
         if node.op == "load":
             given = node, adjoint, self._axes(node.data), node.dtype, self.hold
-            parts = [by_scatter(*given)] if node in self._gathers else scattered(*given)
+            parts = [by_scatter(*given, wide=True)] if node in self._gathers else scattered(*given)
             self._arriving[node.data] += parts
             return
+        for operand, part in self._backward(node, adjoint, self._active):
+            self._arriving[operand].append(part)
+
+    def _backward(
+        self, node: Node, adjoint: Adjoint, wanted: Collection[Node | Buffer]
+    ) -> Iterator[tuple[Node, Adjoint]]:
         for operand, axes, (test, *factors) in _slopes(node):
-            if operand in self._active:
+            if operand in wanted:
                 test &= self._singularities.counts(node, operand, adjoint.factors)
                 factors = [f if isinstance(f, Node) else const(f, node.dtype) for f in factors]
                 live = adjoint.live_along(axes - node.axes)
                 part = Adjoint(live & test, chained(adjoint.factors, factors))
-                self._arriving[operand].append(
-                    part.summed(axes - operand.axes, node.dtype, self._masks)
-                )
+                yield operand, part.summed(axes - operand.axes, node.dtype, self._masks)
 
 
 def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
@@ -161,6 +204,8 @@ def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
     if node.op == "sum":
         body, along = node.args
         yield body, node.axes | {along}, (TRUE,)
+    elif node.op == "prod":
+        yield node.args[0], node.axes | {node.args[1]}, (TRUE, _of_the_others(*node.args))
     elif node.is_reduction:
         body = node
         axes: list[Node] = []
@@ -183,3 +228,11 @@ def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
             f"{node.op} has no derivative. Write the result without it, or give the gradient by "
             "hand, with `@op.gradient` on an operator declared with @tvmops.operator."
         )
+
+
+def _of_the_others(factor: Node, along: Node) -> Node:
+    """Return the product of the other factors. A 0 or an infinity cannot be divided out."""
+    plain = ~factor.equals(0) & (apply("abs", factor) < math.inf)
+    ordinary, odd = (reduce("prod", select(test, factor, 1), along) for test in (plain, ~plain))
+    alone = reduce("sum", cast(~plain, factor.dtype), along).equals(1)
+    return select(plain, ordinary / factor * odd, select(alone, ordinary, ordinary * odd))

@@ -43,8 +43,8 @@ class Box:
     lengths: tuple[Node, ...]
 
     @staticmethod
-    def of(axis: Node) -> "Box":
-        return Box((axis,), (const(0),), (axis.extent,))
+    def of(*axes: Node) -> "Box":
+        return Box(axes, (const(0),) * len(axes), tuple(axis.extent for axis in axes))
 
     @property
     def size(self) -> Node:

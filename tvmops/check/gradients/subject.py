@@ -12,6 +12,7 @@ import numpy as np
 
 from tvmops.check.gradients.inputs import Input, from_tensor, is_float, make_input, select
 from tvmops.check.gradients.settings import invalid
+from tvmops.check.oracles import Unscheduled
 from tvmops.check.unrounded import Unrounded
 from tvmops.errors import UnavailableError
 from tvmops.frontend.declaration import UserOperator
@@ -85,7 +86,11 @@ def _of_operator(
         map(_is_narrow, as_tuple(operator(*ours, **keywords)))
     ):
         operator = Unrounded(operator)  # Differences of a result in fewer bits would be noise.
-    forward = functools.partial(operator, *ours, **keywords)
+    forward: Callable[[], Any] = functools.partial(operator, *ours, **keywords)
+    if isinstance(operator, UserOperator) and not operator._signature.broadcasts:
+        arrays = {given.name: given.value for given in inputs}
+        options = {name: value for name, value in keywords.items() if name not in operator._names}
+        forward = Unscheduled(operator).holding_constant(arrays, options) or forward
 
     def backward(upstream: Any) -> Sequence[Any]:
         return operator.value_and_grad(*ours, wrt=names, upstream=upstream, **keywords)[1]

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tvmops.errors import InvalidArgumentError, UnsupportedError
+from tvmops.errors import InvalidArgumentError
 from tvmops.integrations.torch.autograd import call
-from tvmops.ops.attention import attention
+from tvmops.ops.attention import attention, attention_with_dropout
 from tvmops.runtime.symbolic import differ
 
 _NAME = "scaled_dot_product_attention"
@@ -24,12 +24,9 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, but without dropout."""
-    if dropout_p != 0:
-        raise UnsupportedError(
-            f"{_NAME}: dropout_p is {dropout_p}, but only 0 is provided. For dropout, call "
-            "PyTorch's own function."
-        )
+    """`torch.nn.functional.scaled_dot_product_attention`."""
+    if not 0 <= dropout_p <= 1:
+        raise InvalidArgumentError(f"{_NAME}: dropout_p is {dropout_p}, but must be from 0 to 1.")
     arrays = {"query": query, "key": key, "value": value}
     for name, array in arrays.items():
         if not isinstance(array, torch.Tensor) or array.ndim < 2:
@@ -58,8 +55,12 @@ def scaled_dot_product_attention(
     if attn_mask is not None and attn_mask.ndim > max(rank, 4):
         raise InvalidArgumentError(f"{_NAME}: attn_mask has more axes than the scores.")
     mask = attn_mask if attn_mask is None or attn_mask.ndim < 4 else _flat(attn_mask, batch, True)
-    given = (*(_flat(x, batch) for x in (q, k, v)), mask)
-    result = call(attention, given, {"causal": is_causal, "scale": scale})
+    given, options = [_flat(x, batch) for x in (q, k, v)], {"causal": is_causal, "scale": scale}
+    if dropout_p:  # The seed comes from PyTorch's generator, which checkpointing restores.
+        seed = torch.randint(2**62, (), device=query.device)
+        result = call(attention_with_dropout, (*given, seed, mask), options | {"p": dropout_p})
+    else:
+        result = call(attention, (*given, mask), options)
     shape = (*batch, *result.shape[1:])[-rank:]
     return result if rank == 4 else result.reshape(shape)
 
