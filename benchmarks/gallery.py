@@ -33,8 +33,11 @@ def step_of(function, arrays):
         returned = function(**tensors)
         values = returned if isinstance(returned, tuple) else (returned,)
         floats = [value for value in values if value.requires_grad]
-        upstreams = [upstream(value.shape) for value in floats]
-        return *values, *(torch.autograd.grad(floats, varied, upstreams) if floats else ())
+        for tensor in varied:
+            tensor.grad = None
+        # `autograd.grad` might return a view of an upstream, and leave the work to its caller.
+        torch.autograd.backward(floats, [upstream(value.shape) for value in floats])
+        return *values, *(tensor.grad for tensor in varied if floats)
 
     return step
 

@@ -1,13 +1,11 @@
 """What both targets' rules for a scatter share. Each element's terms are added in a fixed order."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvmops.ir.graph import Buffer, Node, cast, const, times
 from tvmops.ir.nest import Nest
 from tvmops.runtime.dtypes import INDEX
-from tvmops.schedules.emitter import Emitter
 
 
 @dataclass(frozen=True)
@@ -56,13 +54,3 @@ class Scatter:
         for place in places:
             found = found * self.buffer.shape[place] + self.indices[place]
         return found, times(self.buffer.shape[place] for place in places)
-
-    @contextmanager
-    def each_term(self, emit: Emitter) -> Iterator[None]:
-        """Loop over the axes that go in order."""
-        with ExitStack() as loops:
-            own = [axis for axis in self.axes if axis not in self.apart]
-            points = [loops.enter_context(emit.loop(axis.extent)) for axis in own]
-            # All are bound innermost, so that no read of a sum leaves its loop.
-            emit.bind_all({axis: axis for axis in self.apart} | dict(zip(own, points, strict=True)))
-            yield

@@ -50,7 +50,7 @@ RULES: Rules[Step] = Rules(
         "columns": {"columns": columns.schedule},
         "scatter": {"sorted_rows": scatter.by_rows, "scatter": scatter.in_turn},
         "scan": {"scan": scan.schedule},
-        "largest": {"largest": largest.schedule},
+        "largest": {"rounds": largest.by_rounds, "largest": largest.by_heap},
         "product": {"product": product.schedule, "fallback": fallback.schedule},
         "chain": {"chain": chain.schedule},
         "loops": {

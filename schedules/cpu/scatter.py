@@ -3,8 +3,20 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from tvmops.ir.graph import TRUE, Buffer, Node, axes_of, ceil_div, const, minimum, select, times
-from tvmops.ir.indexing import unravelled
+from tvmops.ir.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    axes_of,
+    ceil_div,
+    const,
+    loads,
+    minimum,
+    select,
+    substitute,
+    times,
+)
+from tvmops.ir.indexing import linear, unravelled
 from tvmops.ir.nest import Nest, Store
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.choice import Schedule
@@ -15,6 +27,7 @@ from tvmops.schedules.memory import in_bounds
 from tvmops.schedules.scatter import Scatter
 
 _STRIP = 1024  # Columns in a task.
+_AHEAD = 8  # Terms. Their rows lie anywhere, so the processor cannot fetch them ahead by itself.
 _FEWEST_COLUMNS = 4  # With fewer, sorting costs more than vectors save.
 
 
@@ -54,6 +67,9 @@ def by_rows(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
             emit.write(order, place, number, 1)
             emit.write(ends, key, place + 1, 1)
 
+    def go_to(emit: CpuEmitter, place: Node) -> None:
+        emit.bind_all(dict(zip(sources, unravelled(emit.read(order, place), sizes), strict=True)))
+
     def add(emit: CpuEmitter, number: Node) -> None:
         own, start = number // strips, number % strips * _STRIP
         box = Box((column,), (start,), (minimum(column.extent - start, _STRIP),))
@@ -64,9 +80,12 @@ def by_rows(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
         with emit.loop(ceil_div(box.size, lanes)) as vector:
             emit.fill(sums.buffer, sums.at(0, vector * lanes), const(0, s.wide), lanes)
         with emit.loop(end - first, "term") as turn:
-            emit.bind_all(
-                dict(zip(sources, unravelled(emit.read(order, first + turn), sizes), strict=True))
-            )
+            with emit.scope():
+                go_to(emit, minimum(first + turn + _AHEAD, emit.read(ends, keys - 1) - 1))
+                with box.vectors(emit, lanes):
+                    for read in (r for r in loads([s.term]) if r.args[-1:] == (column,)):
+                        emit.prefetch(read.data, read.args, const(0), lanes)
+            go_to(emit, first + turn)
             emit.hoist([s.term], column)
             with box.vectors(emit, lanes) as at:
                 total = emit.read(sums.buffer, sums.at(0, at), lanes) + s.wide_term
@@ -86,10 +105,11 @@ def in_turn(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
     """Threads share the axes that are apart, and each adds up its own part of the destination."""
     s, lanes = Scatter.of(nest), machine.lanes
     places = [place for place in range(len(s.indices)) if place not in s.direct]
-    sums, sizes = (
-        panel("@sums", s.wide, const(1), s.number(places)[1] + lanes),
-        [own.extent for own in s.apart],
-    )
+    size, sizes = s.number(places)[1], [own.extent for own in s.apart]
+    sums = panel("@sums", s.wide, const(1), size + 2 * lanes).part(0, lanes)
+    terms = Box.of(*(own for own in s.axes if own not in s.apart))
+    # The terms of a window go to neighbours, a vector at a time.
+    width = lanes if terms.axes and (linear(s.key, terms.axes[-1]) or [0])[0] is const(1) else 1
     own = axes_of((s.buffer.shape[place] for place in places), s.axes)
     point = tuple(
         (s.direct | dict(zip(places, own, strict=True)))[n] for n in range(len(s.indices))
@@ -100,13 +120,17 @@ def in_turn(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
         emit.bind_all(dict(zip(s.apart, unravelled(number, sizes), strict=True)))
         with emit.loop(ceil_div(box.size, lanes)) as vector:
             emit.fill(sums.buffer, sums.at(0, vector * lanes), const(0, s.wide), lanes)
-        with s.each_term(emit), emit.when(in_bounds(s.buffer, s.indices)):
-            emit.write(
-                sums.buffer,
-                sums.at(0, s.key),
-                emit.read(sums.buffer, sums.at(0, s.key)) + s.wide_term,
-                1,
-            )
+        with terms.vectors(emit, width) if width > 1 else terms.points(emit):
+            span = emit.span
+            key = substitute(s.key, {span.axis: span.start}) if span else s.key
+            term = select(span.fresh(), s.wide_term, 0) if span else s.wide_term
+            emit.value(term)  # Before the test, so that its parts can leave the loops.
+            with emit.when((key > -width) & (key < size)):  # A term that misses is 0.
+                total = emit.read(sums.buffer, sums.at(0, key), width) + term
+                if span:
+                    emit.fill(sums.buffer, sums.at(0, key), total, width)
+                else:
+                    emit.write(sums.buffer, sums.at(0, key), total, 1)
         with box.vectors(emit, lanes) if own else box.points(emit) as at:
             emit.store(
                 Store(s.buffer, point, emit.read(sums.buffer, sums.at(0, at), lanes if own else 1))

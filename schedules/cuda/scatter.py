@@ -1,6 +1,7 @@
 """A scatter. Each thread owns some destinations, and adds their terms in order, in float64."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
 from tvmops.ir.graph import TRUE, axes_of, axis, const, load, maximum, minimum, times
@@ -25,8 +26,13 @@ def schedule(nest: Nest, knobs: Mapping[str, int]) -> Schedule[Launch]:
     owner = axis(minimum(maximum(_ENOUGH_THREADS // kept, 1), _MOST_OWNERS), s.axes)
 
     def add(emit: CudaEmitter) -> None:
-        own = in_bounds(s.buffer, s.indices), (s.key % owner.extent).equals(owner)
-        with s.each_term(emit), emit.when(own[0]), emit.when(own[1]):
+        with ExitStack() as nested:
+            own = [axis for axis in s.axes if axis not in s.apart]
+            points = [nested.enter_context(emit.loop(axis.extent)) for axis in own]
+            # All are bound innermost, so that no read of a sum leaves its loop.
+            emit.bind_all({axis: axis for axis in s.apart} | dict(zip(own, points, strict=True)))
+            for test in in_bounds(s.buffer, s.indices), (s.key % owner.extent).equals(owner):
+                nested.enter_context(emit.when(test))
             emit.store(Store(sums, s.indices, load(sums, s.indices) + s.wide_term))
 
     return Schedule(

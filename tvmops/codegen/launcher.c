@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <string.h>
@@ -22,6 +23,9 @@ enum {
   STACK_WORDS = 512,
   CACHE_LINE = 64,
   STACK_BYTES = 8192,
+  HUGE_PAGE = 2 << 20,
+  // From here on, glibc maps fresh memory at each call, whose small pages are slow to fault in.
+  FRESH_BYTES = 32 << 20,
   // Elements that repay one more thread: from OpenMP's pool, and started for this step alone.
   POOLED_GRAIN = 1 << 14,
   STARTED_GRAIN = 1 << 18,
@@ -142,6 +146,8 @@ static int64_t run_plan(Kernel kernel, const void* arguments, int64_t* plan, int
   char* heap = NULL;
   if (bytes >= STACK_BYTES && !(heap = malloc(bytes + 2 * CACHE_LINE))) return NO_MEMORY;
   char* memory = heap ? heap + -(uintptr_t)heap % CACHE_LINE : small;
+  if (bytes >= FRESH_BYTES)
+    madvise(heap + -(uintptr_t)heap % HUGE_PAGE, bytes - HUGE_PAGE, MADV_HUGEPAGE);
   for (int64_t i = 0; i < addresses; ++i)
     table[i] = table[i] < 0 ? -table[i] : table[i] + (int64_t)memory;
 

@@ -366,6 +366,8 @@ def _simplified(op: str, dtype: str, args: tuple[Node, ...]) -> Node | None:
             return a if _implies(a, b) == (op == "and") else b
         case "or", (a, b) if dtype == BOOL and b.op == "not" and b.args[0] is a:
             return TRUE
+        case "abs", (a,) if a.op == "mul" and _is(a.args[1], -1):
+            return apply("abs", a.args[0])
         case "max_shifted", (a,) if a.op == MAX_SHIFTED:
             return a
         case "not", (a,) if a.op == "not":

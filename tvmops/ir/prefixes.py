@@ -8,6 +8,7 @@ from tvmops.ir.factors import conjuncts, facts_of, unmasked
 from tvmops.ir.graph import (
     Node,
     apply,
+    axes_of,
     const,
     identity,
     maximum,
@@ -32,15 +33,16 @@ def as_scan(reduction: Node, hold: Holder, combine: str | None = None) -> Node |
         rest = substitute(select(test, term, nothing), facts_of([limit]))
         if end.axes <= rest.axes:
             continue
-        axes = in_memory_order(rest.axes | {along}, rest)
-        op = combine or MONOIDS[reduction.op].combine
-        read, size = hold(_running(op, rest, nothing, axes, along, reverse).node()), along.extent
+        axes, size = in_memory_order(rest.axes | {along}, rest), along.extent
+        # With a result's own axes, a map of the scan can share its loop.
+        own = dict(zip(axes, axes_of(a.extent for a in axes), strict=True))
+        op, rest = combine or MONOIDS[reduction.op].combine, rename(rest, own, hold)
+        read = hold(_running(op, rest, nothing, [*own.values()], own[along], reverse).node())
         at, some = (maximum(end, 0), end < size) if reverse else (minimum(end, size - 1), end >= 0)
-        if end.op == "axis" and end.extent is size:
-            return rename(read, {along: end})
-        return select(
-            some & (size > 0), rename(read, {along: apply(INSIDE, canonical(at))}), nothing
-        )
+        plain = end.op == "axis" and end.extent is size
+        back = {new: old for old, new in own.items()}
+        read = rename(read, back | {own[along]: end if plain else apply(INSIDE, canonical(at))})
+        return read if plain else select(some & (size > 0), read, nothing)
     return None
 
 

@@ -1,7 +1,7 @@
 """Bounds a reduction's extent that depends on outer indices, as in adaptive pooling."""
 
 from tvmops.ir.graph import Node, apply, const, is_natural, loads, maximum, minimum, substitute
-from tvmops.ir.indexing import node_of, polynomial
+from tvmops.ir.indexing import canonical, node_of, polynomial
 from tvmops.ir.intervals import interval
 
 _MOST_SPLITS = 6
@@ -21,16 +21,15 @@ def greatest(extent: Node, splits: int = _MOST_SPLITS) -> Node | None:
                 return minimum(known[0], known[-1])
             return maximum(*known) if len(known) == 2 else None
         for other in (o for o, n in atoms.items() if (count, n) == (1, -1) and _alike(atom, o)):
-            by = atom.args[1]
-            apart = greatest(atom.args[0] - other.args[0], splits - 1)
+            by, gap = atom.args[1], canonical(atom.args[0] - other.args[0])
+            apart = greatest(gap, splits - 1) if is_natural(by) or not gap.axes else None
             rest = greatest(extent - atom + other, splits - 1)
             if apart is not None and rest is not None:
-                return apply("floordiv", apart + by - 1, by) + rest
+                return rest - apply("floordiv", -apart, by)
     ends = interval(extent, {along: (const(0), along.extent - 1) for along in extent.axes})
     return None if ends is None or loads(ends) else ends[1]
 
 
 def _alike(a: Node, b: Node) -> bool:
     """Tell whether two nodes are quotients by one size."""
-    same = a.op == b.op == "floordiv" and a.args[1] is b.args[1]
-    return same and not a.args[1].axes and is_natural(a.args[1])
+    return a.op == b.op == "floordiv" and a.args[1] is b.args[1] and not a.args[1].axes
