@@ -40,6 +40,7 @@ test-all: test
 stress: .venv/dev.installed
 	$(BIN)/python stress/huge.py
 	$(BIN)/python stress/growth.py
+	$(BIN)/python stress/gallery.py
 	$(BIN)/python stress/leaks.py
 
 bench: .venv/dev.installed .venv/bench.installed
@@ -48,6 +49,7 @@ bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench $(addprefix benchmarks/stages.py:,$(STAGED))
 	$(BIN)/tvmops bench $(addprefix benchmarks/products.py:,$(PRODUCTS))
 	$(BIN)/tvmops bench $(addprefix benchmarks/fusion.py:,$(FUSED))
+	$(BIN)/python benchmarks/gallery.py --compile
 	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/training.py
