@@ -51,5 +51,7 @@ def check(entry):
 
 
 if __name__ == "__main__":
-    results = [check(entry) for entry in SIZES if entry.partition(":")[2] in sys.argv or not sys.argv[1:]]
+    results = [
+        check(entry) for entry in SIZES if entry.partition(":")[2] in sys.argv or not sys.argv[1:]
+    ]
     sys.exit(not all(results))

@@ -29,9 +29,9 @@ BODIES = {
 _KERNEL = """
 int32_t {name}(const int64_t* words, int64_t* table, int64_t step, int64_t begin, int64_t end,
                int64_t thread) {{
-  if (step < 0) {{  // One temporary of 8 bytes, and one step with one task and one element.
-    table[0] = table[1] = table[3] = table[4] = 1;
-    table[2] = 8;
+  if (step < 0) {{  // One temporary, and one step with one task, one round and one element.
+    table[0] = table[1] = table[2] = table[3] = table[4] = 1;
+    table[5] = table[6] = 0;
     return 0;
   }}
   float *x = (float*)words[0], *y = (float*)words[{result}];

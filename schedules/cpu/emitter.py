@@ -252,7 +252,7 @@ class CpuEmitter(Emitter):
     ) -> None:
         """Ask for `count` elements, `ahead` of the one `at`, to be brought into the cache."""
         span = self.span
-        first = tuple(span.start if span and index is span.axis else index for index in at)
+        first = tuple(substitute(index, {span.axis: span.start}) if span else index for index in at)
         start = offset(buffer, first, self.inner) + ahead * step_of(buffer)  # Any address will do.
         view = self._view(buffer)
         for line in range(0, count, CACHE_LINE * 8 // view.ty.dtype.dtype.bits):

@@ -14,9 +14,17 @@ from tvmops.schedules.choice import Schedule
 from tvmops.schedules.contraction import contiguous
 from tvmops.schedules.cpu.emitter import CpuEmitter
 from tvmops.schedules.cpu.matrix_unit import SIDE
-from tvmops.schedules.cpu.product.boxes import Box, Tiling, padded_panel, tiling, windowed
+from tvmops.schedules.cpu.product.boxes import (
+    Box,
+    Tiling,
+    fetch_windows,
+    padded_panel,
+    tiling,
+    windowed,
+)
 from tvmops.schedules.cpu.product.tiles import pack
 from tvmops.schedules.cpu.schedule import Body, Machine, Step
+from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.cpu.sweep import Sweep, sweep
 
 _TASK = 2**14  # Terms.
@@ -56,7 +64,15 @@ def _reducing(
     boxes = tiling(axes, maximum(_TASK // depth, lanes), lanes)
 
     def loop(emit: CpuEmitter, along: Node, own: Sequence[Node], visit: Callable[[], None]) -> None:
-        sweep(emit, along, Sweep(), own, lambda _: visit())
+        def step(_: Span) -> None:
+            for term in (r.args[0] for r in own if not r.args[0].is_reduction):
+                fetch_windows(emit, term)
+                for read in (r for r in loads([term]) if r.args[-1:] == axes[-1:]):
+                    if along in read.axes:
+                        emit.prefetch(read.data, read.args, const(lanes), lanes)
+            visit()
+
+        sweep(emit, along, Sweep(), own, step)
 
     def task(emit: CpuEmitter, number: Node) -> None:
         with boxes.box(number, {}).vectors(emit, lanes):

@@ -12,8 +12,9 @@ from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.cpu.sweep import Sweep, vectors_of_task
 from tvmops.schedules.rows import as_rows, reduction_groups
 
-# From here on, gathering a column costs more than the wide rule's folding.
-MOST_COLUMNS = 96
+# Past these, gathering a column costs more than the wide rule's folding. The first holds where that
+# rule would also call a function such as `log` on one number for each row.
+MOST_COLUMNS, MOST_PLAIN_COLUMNS = 96, 47
 LONGEST_PLAIN_SUM = 128  # This rule does not compensate its sums.
 
 
@@ -33,5 +34,7 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
             RowBody(Sweep(short=True), saved).emit(emit, rows)
 
     condition = rows.inner.equals(1) & (columns <= LONGEST_PLAIN_SUM) & (count >= lanes)
-    most = MOST_COLUMNS if reduction_groups(rows.nodes) else machine.lanes - 1
+    dear = any(node.op in FUNCTIONS and node.axes == {rows.row} for node in rows.nodes)
+    most = MOST_COLUMNS if dear else MOST_PLAIN_COLUMNS
+    most = most if reduction_groups(rows.nodes) else machine.lanes - 1
     return Schedule(condition, [Step(count // lanes, rows.elements * 2, task)], columns <= most)

@@ -107,9 +107,12 @@ def in_turn(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
     places = [place for place in range(len(s.indices)) if place not in s.direct]
     size, sizes = s.number(places)[1], [own.extent for own in s.apart]
     sums = panel("@sums", s.wide, const(1), size + 2 * lanes).part(0, lanes)
-    terms = Box.of(*(own for own in s.axes if own not in s.apart))
     # The terms of a window go to neighbours, a vector at a time.
-    width = lanes if terms.axes and (linear(s.key, terms.axes[-1]) or [0])[0] is const(1) else 1
+    steps = {a: (linear(s.key, a) or [0])[0] is const(1) for a in s.axes if a not in s.apart}
+    terms, width = (
+        Box.of(*sorted(steps, key=steps.__getitem__)),
+        lanes if any(steps.values()) else 1,
+    )
     own = axes_of((s.buffer.shape[place] for place in places), s.axes)
     point = tuple(
         (s.direct | dict(zip(places, own, strict=True)))[n] for n in range(len(s.indices))

@@ -13,7 +13,7 @@ from tvmops.check.emulator import Emulator
 from tvmops.check.on_gpu import OnGpu
 from tvmops.ir.cutting import expanded
 from tvmops.ir.graph import walk
-from tvmops.ir.operations import MAX_SHIFTED
+from tvmops.ir.operations import MAX_SHIFTED, STOP, TIED
 from tvmops.passes.fuse import nests
 from tvmops.runtime.variant import Variant
 from tvmops.transforms.derivatives import DERIVATIVES
@@ -88,7 +88,9 @@ def test_each_derivative_in_the_table(on_target):
         "cast",
         "rounded",
         MAX_SHIFTED,
-    }  # These are tested below.
+        STOP,
+        *TIED.values(),
+    }  # These have tests of their own.
     which = np.arange(len(TABLE)).repeat(20)
 
     @tvmops.operator(a="n", b="n", which="int n")

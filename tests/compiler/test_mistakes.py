@@ -11,8 +11,6 @@ import tvmops
 from tvmops import InvalidArgumentError, UnsupportedError
 
 X = np.ones((2, 3), np.float32)
-PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda t: tirx.const(1, t), name="product")
-FROM_ONE = te.comm_reducer(lambda a, b: a + b, lambda t: tirx.const(1, t), name="from_one")
 
 
 def declared(body):
@@ -35,14 +33,6 @@ def along(reduce):
     return body
 
 
-def running_sum(x, _):
-    def prefix(r, c):
-        k = te.reduce_axis((0, c + 1))
-        return te.sum(x[r, k], k)
-
-    return te.compute(x.shape, prefix)
-
-
 MISTAKES = {
     "if": (each(lambda v: v if v > 0 else 0), "te.if_then_else"),
     "if ==": (each(lambda v: 1.0 if v == 0 else v), "te.if_then_else"),
@@ -62,10 +52,7 @@ MISTAKES = {
     "math.exp": (each(lambda v: math.exp(v)), "te.exp"),
     "%": (each(lambda v: v % 2), "te.fmod"),
     "a mean in one stage": (along(lambda v, k: te.sum(v, k) / 3), "te.compute of its own"),
-    "a product": (along(PRODUCT), "te.sum, te.max and te.min"),
-    "another identity": (along(FROM_ONE), "te.sum, te.max and te.min"),
     "a forgotten reduction": (along(lambda v, k: v), "inside the reduction"),
-    "a running sum": (running_sum, "where="),
     "range": (lambda x, _: [x for _ in range(x.shape[1])], "te.reduce_axis"),
     "int / int": (lambda x, _: te.compute(x.shape, lambda r, c: c / x.shape[1]), "//"),
     "too few indices": (lambda x, _: te.compute(x.shape, lambda r, c: x[r] + 1), "2 index"),

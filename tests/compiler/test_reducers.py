@@ -62,6 +62,11 @@ def test_a_reducer_of_tuples_has_a_gradient(on_target):
     assert_like_torch(on_target(mean_and_spread), reference, normal(19, 23))
 
 
+def test_a_reducer_starts_from_its_own_identity():
+    from_one = te.comm_reducer(lambda a, b: a + b, lambda dtype: te.const(1, dtype))
+    assert_like_torch(along_rows(from_one), lambda x: x.sum(1) + 1, normal(3, 40))
+
+
 def test_a_reducer_with_no_derivative_says_so():
     creep = te.comm_reducer(lambda a, b: tirx.nextafter(a, b), lambda dtype: te.const(0, dtype))
     with pytest.raises(NoGradientError, match="nextafter"):

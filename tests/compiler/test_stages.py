@@ -9,11 +9,6 @@ from tvm import te, topi
 import tvmops
 from tvmops.check.emulator import Emulator
 from tvmops.check.on_gpu import OnGpu
-from tvmops.ir.graph import walk
-from tvmops.ir.program import formula
-from tvmops.passes.fuse import nests
-from tvmops.runtime.formulas import evaluate
-from tvmops.runtime.variant import Variant
 
 
 def products(x, y):
@@ -94,23 +89,6 @@ def test_the_root_of_a_gap_below_the_largest_sum_is_never_nan():
         return te.compute(scores.shape, lambda a, b: te.sqrt(top[b] - scores[a, b]))
 
     assert (distances(normal(8, 128), normal(100, 128)).min(0) == 0).all()
-
-
-def sums_along(extent, size, operator, *wrt):
-    """Count them, and the stored ones, where every other axis has this size."""
-    types = tuple((name, "float32") for name in operator._names)
-    found = nests(operator._program(Variant(types, (), wrt)).function)
-    sizes = {f"#{axis}": size for axis in operator._signature.axes} | {extent: 9}
-    found = [nest for nest in found if evaluate(formula(nest.when), sizes)]
-    sums = [node for nest in found for node in walk(nest.values) if node.op == "sum"]
-    stored = [s for nest in found for s in nest.stores if s.buffer.label == "products"]
-    return sum(node.args[1].extent.data == extent for node in sums), len(stored)
-
-
-def test_a_huge_product_is_stored_only_if_it_would_be_computed_twice():
-    assert sums_along("#k", 100, best_match) == (1, 1)
-    assert sums_along("#k", 10**5, best_match) == (1, 0)
-    assert sums_along("#k", 10**5, best_match, "x", "y") == (1, 1)
 
 
 def test_a_stored_sum_is_not_read_where_its_branch_is_not_taken(on_target):

@@ -88,7 +88,8 @@ def test_dropout_keeps_the_same_weights_in_both_passes():
     assert abs(kept.sum() / (4 * 70 * 71 / 2) - 0.75) < 0.02
     assert not (kept == (ours(q, k, eye, dropout_p=0.25, is_causal=True) > 0)).all()
     assert_close(gradients(seeded, q, k, v), gradients(plain, q, k, v))
-    assert not any(x.any() for x in gradients(lambda *x: seeded(*x, p=1.0), q, k, v))
+    value, slopes = gradients(lambda *x: seeded(*x, p=1.0), q, k, v)
+    assert not any(x.any() for x in (value, *slopes))
 
 
 def test_a_window_hides_nan():

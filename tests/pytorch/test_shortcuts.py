@@ -26,7 +26,8 @@ def test_a_repeated_call_gives_pytorchs_results(name):
         found = torch.autograd.grad(value.sum(), leaves)
         assert_close(found, torch.autograd.grad(theirs(*given).sum(), leaves), atol=1e-5, rtol=1e-5)
         assert_close(gradients(ours, *given), gradients(theirs, *given))
-    assert is_short(value)
+    keeps_residuals = name in ("attention", "linear_log_probs", "linear_distillation")
+    assert is_short(value) != keeps_residuals
 
 
 @pytest.fixture

@@ -230,6 +230,7 @@ def test_a_nearest_neighbour_shares_its_gradient_between_ties():
     for n, m, d in (3, 90, 2), (200, 300, 3), (20, 10, 900):
         x, y = normal(n, d), normal(m, d).repeat(2, 0)
         assert_like_torch(nearest, lambda x, y: (x[:, None] - y).square().sum(-1).amin(1), x, y)
+    assert plan(nearest, ("x", "y"), n=10**5, m=10**5, d=8)[1] <= 10**5 * 8 * 4
 
 
 @tvmops.operator(x="n d", up="m d", down="m e")

@@ -60,9 +60,8 @@ def test_each_shape_reaches_its_rule(lanes):
             "@inner": int(np.prod(shape[axis:][1:])),
         }
         assert active_rules(traced, Machine(lanes, 4), **sizes) == {rule, "totals"}, shape
-    assert set(SHAPES) == set(RULES.by_kind["loops"]) - {
-        "elementwise"
-    }  # The loss has no such nest.
+    others = {"elementwise", "lanes"}  # The loss has no such nest.
+    assert set(SHAPES) == set(RULES.by_kind["loops"]) - others
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -28,6 +28,7 @@ from tvmops.schedules.memory import address_of
 
 TERMS = 2 * SIDE  # In one instruction of a matrix unit.
 _ONE = const(1)
+_WINDOW_AHEAD = 1024  # Elements.
 
 
 def rounded_up(count: Node, multiple: Operand) -> Node:
@@ -82,9 +83,18 @@ def windowed(root: Node) -> set[Node]:
     return {axis for index in indices for axis in index.axes}
 
 
+def fetch_windows(emit: CpuEmitter, root: Node) -> None:
+    """Windows move through their array, but in runs too short for the processor to notice."""
+    assert emit.span
+    for read in (read for read in loads([root]) if read.args and not loads(read.args)):
+        if read.args[-1].op != "axis" and emit.span.axis in read.args[-1].axes:
+            emit.prefetch(read.data, read.args, const(_WINDOW_AHEAD), 2 * emit.span.lanes)
+
+
 def fetch_ahead(emit: CpuEmitter, root: Node, outer: Box, rows: int) -> None:
     """Prefetch what the current vector of `root` will read, some points of `outer` later."""
     assert emit.span
+    fetch_windows(emit, root)
     for read in loads([root]) if outer.axes else ():
         if read.args[-1:] == (emit.span.axis,) and outer.axes[-1] in read.axes:
             later = {outer.axes[-1]: outer.axes[-1] + rows}
