@@ -42,6 +42,7 @@ def matched_filter(name):
     return tvmops.operator(x="n", w="taps")(body)
 
 
+@pytest.mark.thorough
 def test_a_sum_that_is_computed_twice_is_caught(monkeypatch):
     tvmops.check_operator(matched_filter("once"))
 

@@ -90,6 +90,7 @@ def test_show_words_a_negated_condition(command):
     )
 
 
+@pytest.mark.thorough
 def test_check_covers_every_type(command):
     status, out, _ = command("check", "softmax", "--json", "--seed", 3)
     checks = json.loads(out)["checks"]

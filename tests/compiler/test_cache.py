@@ -120,6 +120,7 @@ def test_a_damaged_module_is_rebuilt(folder, damage):
     run_python(NO_TVM, SMALL_CALL)
 
 
+@pytest.mark.thorough
 def test_eight_processes_compile_once_after_one_was_killed_while_compiling(tmp_path):
     folder, count = tmp_path / "cache", tmp_path / "count"
     killing = "sh -c 'kill -KILL $PPID'"

@@ -121,6 +121,7 @@ def test_a_true_singularity_stays_loud(name):
     assert not np.isfinite(mapped(lambda op: op, SINGULAR[name], [0])[1])
 
 
+@pytest.mark.thorough
 def test_the_tests_for_singularities_grow_as_the_formula_does():
     def deep(x, m=te):
         for _ in range(12):

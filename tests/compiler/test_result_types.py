@@ -87,6 +87,7 @@ def test_in_a_bundle(tmp_path, command):
     assert command("check", "--bundle", tmp_path / "kernels")[0] == 0
 
 
+@pytest.mark.thorough
 def test_bench_times_the_value_alone(tmp_path, command):
     (tmp_path / "ops.py").write_text(SOURCE)
     status, output, _ = command("bench", f"{tmp_path}/ops.py:positives", "--shape", "4x8")

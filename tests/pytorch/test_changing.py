@@ -74,6 +74,7 @@ def test_an_option_that_changes_compiles_no_more(name):
     assert counts[1] == counts[-1]
 
 
+@pytest.mark.thorough
 def test_the_default_backend_keeps_every_digit_of_an_option_on_picked_rows():
     x = X.double()
     fast = compiled(lambda x, k, n: tvmops.scale(x[LABELS >= 0], factor=k, bias=n), "inductor")

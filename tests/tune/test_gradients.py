@@ -70,6 +70,7 @@ def test_autograd_a_bundle_and_show_use_the_record(name, tmp_path, monkeypatch, 
     assert "gradient of gain\n" in output and "uses the default" in output
 
 
+@pytest.mark.thorough
 def test_bench_times_the_named_gradients(name, command):
     status, output, _ = command("bench", name, "--shape", "4x7", "--wrt", "residual", "--json")
     assert status == 0 and json.loads(output)["results"][0]["wrt"] == ["residual"]

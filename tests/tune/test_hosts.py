@@ -92,6 +92,7 @@ def test_a_killed_job_frees_its_busy_server(cluster, steady, monkeypatch):
     assert children(steady.process.pid) == []
 
 
+@pytest.mark.thorough
 def test_other_targets_and_versions_are_left_out_and_stay_free(cluster):
     old = "import tvmops.version as v; v.VERSION = '0.0.1'"
     other = "import tvmops.tune.measurer as m; m.runnable_levels = lambda: ['riscv64']"

@@ -32,6 +32,7 @@ def logged(folder):
     return logs.read(logs.path_in(folder, LEVEL, "scale"))
 
 
+@pytest.mark.thorough
 def test_a_killed_job_resumes_through_two_servers_of_which_one_is_lost(
     tmp_path, cluster, monkeypatch
 ):

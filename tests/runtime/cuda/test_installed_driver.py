@@ -96,6 +96,7 @@ def test_show(on_host):
     assert "__global__" in on_host(COMMAND.format(words))
 
 
+@pytest.mark.thorough
 def test_tune(on_host, tmp_path):
     """Each search ends after one candidate, so that no budget has to suit the machine's speed."""
     one_candidate = """
