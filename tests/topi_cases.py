@@ -427,3 +427,128 @@ case(
     (4, 5, 3, 3),
 )
 case("nn.lstm", nn.lstm, None, T, (12, 6), (12, 3))
+
+case("fast_exp", topi.fast_exp, torch.exp)
+case("fast_tanh", topi.fast_tanh, torch.tanh)
+case("fast_erf", topi.fast_erf, torch.erf)
+case("nn.fast_softmax", nn.fast_softmax, lambda x: x.softmax(-1))
+case("reinterpret", lambda x: topi.reinterpret(x, "int64"), None)
+case("index_put", lambda x, i, v: topi.index_put(x, (i,), v), None, (6,), [3, 0], (2,))
+case("scatter_nd", lambda x, i, v: topi.scatter_nd(x, i, v, "add"), None, (6,), [[3, 0]], (2,))
+case("dft", lambda a, b: topi.dft(a, b, tirx.const(False)), None, M, M)
+case(
+    "unravel_index",
+    lambda x, i, n: topi.unravel_index(i, n),
+    lambda x, i, n: torch.stack(torch.unravel_index(i, (4, 6))),
+    M,
+    [7, 0, 23],
+    [4, 6],
+)
+case(
+    "sparse_to_dense",
+    lambda v, i: topi.sparse_to_dense(i, (6,), v, 0.0),
+    lambda v, i: v.new_zeros(6).index_add(0, i, v),
+    (2,),
+    [3, 0],
+)
+case(
+    "hamming_window",
+    lambda x: x * topi.hamming_window(6, False, 0.5, 0.25, x.dtype),
+    lambda x: x * torch.hamming_window(6, False, 0.5, 0.25, dtype=x.dtype),
+)
+case(
+    "nn.conv1d_nwc",
+    lambda x, w: nn.conv1d_nwc(x, w, 1, 1),
+    lambda x, w: F.conv1d(x.mT, w.permute(2, 1, 0), padding=1).mT,
+    T,
+    (3, 6, 5),
+)
+case(
+    "nn.group_conv1d_ncw",
+    lambda x, w: nn.group_conv1d_ncw(x, w, 1, 1, 1, 2),
+    lambda x, w: F.conv1d(x, w, None, 1, 1, 1, 2),
+    T,
+    (6, 2, 3),
+)
+case(
+    "nn.depthwise_conv2d_nhwc",
+    lambda x, w: nn.depthwise_conv2d_nhwc(x, w, 1, 1, 1),
+    lambda x, w: F.conv2d(x.movedim(3, 1), w.permute(2, 3, 0, 1), None, 1, 1, 1, 8).movedim(1, 3),
+    IMAGE,
+    (3, 3, 8, 1),
+)
+case(
+    "nn.conv3d_transpose_ncdhw",
+    lambda x, w: nn.conv3d_transpose_ncdhw(x, w, (2, 2, 2), 1, x.dtype, (0, 0, 0)),
+    lambda x, w: F.conv_transpose3d(x, w, None, 2, 1),
+    (1, 2, 4, 6, 8),
+    (2, 5, 3, 3, 3),
+)
+case(
+    "nn.group_conv2d_transpose_nchw",
+    lambda x, w: nn.group_conv2d_transpose_nchw(x, w, (2, 2), 1, x.dtype, (0, 0), 2),
+    lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 0, 2),
+    IMAGE,
+    (4, 5, 3, 3),
+)
+case(
+    "nn.conv2d_winograd_nchw",
+    lambda x, w: nn.conv2d_winograd_nchw(x, w, 1, 1, 1, x.dtype),
+    lambda x, w: F.conv2d(x, w, None, 1, 1),
+    IMAGE,
+    (5, 4, 3, 3),
+)
+case(
+    "nn.deformable_conv2d_nchw",
+    lambda x, w: nn.deformable_conv2d_nchw(
+        x, topi.full((2, 18, 4, 6), x.dtype, 0.0), w, 1, 0, 1, 1, 1, x.dtype
+    ),
+    F.conv2d,
+    IMAGE,
+    (5, 4, 3, 3),
+)
+case(
+    "nn.correlation_nchw",
+    lambda a, b: nn.correlation_nchw(a, b, 1, 0, 1, 1, 0, True),
+    lambda a, b: (a * b).mean(1, True),
+    IMAGE,
+    IMAGE,
+)
+case(
+    "nn.pool_grad",
+    lambda g, x: nn.pool_grad(g, x, [2, 2], [2, 2], [0] * 4, "avg"),
+    lambda g, x: F.interpolate(g, scale_factor=2) / 4,
+    (2, 4, 3, 4),
+    IMAGE,
+)
+case(
+    "nn.upsampling3d",
+    lambda x: nn.upsampling3d(x, 2, 2, 2, coordinate_transformation_mode="asymmetric"),
+    lambda x: F.interpolate(x, scale_factor=2),
+    (1, 2, 4, 6, 8),
+)
+case(
+    "nn.fifo_buffer",
+    lambda a, b: nn.fifo_buffer(a, b, 1),
+    lambda a, b: torch.cat([b[:, 3:], a], 1),
+    (4, 3),
+    M,
+)
+case(
+    "nn.space_to_batch_nd",
+    lambda x: nn.space_to_batch_nd(x, [2], [0], [0]),
+    lambda x: torch.cat([x[:, ::2], x[:, 1::2]]),
+    T,
+)
+case(
+    "nn.batch_to_space_nd",
+    lambda x: nn.batch_to_space_nd(x, [2], [0], [0]),
+    lambda x: x.transpose(0, 1).reshape(1, 8, 6),
+    T,
+)
+case(
+    "nn.binarize_pack",
+    nn.binarize_pack,
+    lambda x: ((x >= 0) << torch.arange(31, -1, -1)).sum(1, True),
+    (2, 32),
+)

@@ -1,19 +1,26 @@
 """TVM's operator library inside a body, as the interpreter works it out, against PyTorch."""
 
 import pytest
-from declaring import assert_like_torch
+from declaring import assert_like_torch, declared, normal
 from topi_cases import CASES, arrays_of, operator_of
+from tvm import topi
 
-from tvmops import UnsupportedError
+from tvmops import InvalidArgumentError, UnsupportedError
 from tvmops.check.oracles import Unscheduled
 
 REFUSED = {
     **dict.fromkeys(("sort", "argsort", "topk"), r"Write te\.topk"),
-    "scatter_elements": r"Write te\.scatter",
+    **dict.fromkeys(("scatter_elements", "scatter_nd", "index_put"), r"Write te\.scatter"),
+    **dict.fromkeys(("dft", "nn.fifo_buffer", "nn.conv2d_winograd_nchw"), r"with te\.compute"),
+    "reinterpret": "Write it with arithmetic",
     "searchsorted": r"with te\.sum",
     "nn.lstm": r"write te\.recurrence",
 }
-NEED_FIXED_SIZES = ("gather_nd", "slice_scatter", "nn.prelu")
+NEED_FIXED_SIZES = (
+    *("gather_nd", "slice_scatter", "unravel_index", "sparse_to_dense", "nn.prelu"),
+    "nn.binarize_pack",
+    *("nn.space_to_batch_nd", "nn.batch_to_space_nd", "nn.group_conv2d_transpose_nchw"),
+)
 
 
 class Interpreted:
@@ -37,7 +44,7 @@ class Interpreted:
 def test_value_and_gradients(name):
     arrays, fixed = arrays_of(name), name in NEED_FIXED_SIZES
     if fixed:
-        with pytest.raises(UnsupportedError, match="needs fixed sizes"):
+        with pytest.raises(UnsupportedError, match="Fix the sizes"):
             operator_of(name, False)(*arrays)
     assert_like_torch(Interpreted(operator_of(name, fixed)), CASES[name][1], *arrays)
 
@@ -46,3 +53,8 @@ def test_value_and_gradients(name):
 def test_the_rest_say_what_to_write(name, advice):
     with pytest.raises(UnsupportedError, match=advice):
         operator_of(name, True)(*arrays_of(name))
+
+
+def test_squeeze_drops_no_data():
+    with pytest.raises(InvalidArgumentError, match="squeeze needs an axis of size 1"):
+        declared(lambda x: topi.squeeze(x, [1]), x="n m")(normal(2, 3))

@@ -29,10 +29,8 @@ _NUMPY = (
     "te.exp, te.sqrt and te.if_then_else"
 )
 INSTEAD_OF_SCAN = "te.scan is not supported. In its place, write te.recurrence"
-_FIXED_SIZES = (
-    'that function of topi needs fixed sizes. Write them in the shape string, as in "*rows 64", or '
-    "write the function with te.compute"
-)
+_OTHERWISE = 'Fix the sizes in the shape string, as in "*rows 64", or write it with te.compute'
+_FIXED_SIZES = f"that function of topi needs fixed sizes. {_OTHERWISE}"
 # What TVM, NumPy or Python says, and what it means here.
 _ADVICE = {
     "Cannot use and / or / not": _CONDITION,
@@ -134,6 +132,9 @@ def _translated(error: Exception) -> Error:
     reason = text.partition("\n")[0].rpartition("is false: ")[2].rstrip(". ")
     if own and own[-1] is frames[-1] and isinstance(error, ValueError | AssertionError):
         return InvalidArgumentError(f"{where}the declaration refused the call: {reason or 'no'}.")
+    if in_topi:
+        said = f" ({reason})" if reason else ""
+        return UnsupportedError(f"{where}topi refused it{said}. {_OTHERWISE}.")
     kind = "TE refused it" if frames[-1] not in own else f"it raised {type(error).__name__}"
     return UnsupportedError(f"{where}{kind}: {reason}.")
 

@@ -43,7 +43,7 @@ _INSTEAD = {
     **dict.fromkeys(("sort", "topk"), "Write te.topk, which sorts when k is the whole axis."),
     **dict.fromkeys(("scatter", "index_put"), "Write te.scatter."),
 }
-_ANYTHING_ELSE = "Extern stages and placeholders are not supported: give each array a parameter."
+_ANYTHING_ELSE = "Write an extern stage with te.compute, and give each array a parameter."
 
 
 class Reader:

@@ -1,5 +1,6 @@
 """Makes those functions of TVM's operator library work in a body that would not as they are."""
 
+import functools
 import inspect
 import math
 from typing import Any
@@ -55,6 +56,32 @@ def _scanop(trace: Recording, plain: Any, *args: Any, **kwargs: Any) -> Any:
     return te.compute(data.shape, before) if exclusive else found
 
 
+def _of_fixed_sizes(place: int, axes: slice, trace: Recording, plain: Any, *args: Any) -> Any:
+    """These take a run-time size for -1, and go on to a wrong result."""
+    if not all(isinstance(size, tirx.IntImm) for size in list(args[place].shape)[axes]):
+        raise ValueError("a size is not constant")  # mistakes.py says what to write.
+    return plain(*args)
+
+
+def _squeeze(trace: Recording, plain: Any, tensor: Any, axes: Any) -> Any:
+    """Of an axis of run-time size, it would keep the first element."""
+    for axis in [axes] if isinstance(axes, int) else axes or ():
+        trace.requirements.append((tensor.shape[int(axis)] == 1, "squeeze needs an axis of size 1"))
+    return plain(tensor, axes)
+
+
+_ALL = slice(None)
+for _module, _name, _place, _axes in (
+    (topi.cpp, "unravel_index", 1, _ALL),
+    (topi.cpp, "sparse_to_dense", 0, _ALL),
+    (topi.cpp, "gather_nd", 1, slice(1)),
+    (topi.cpp.nn, "space_to_batch_nd", 0, _ALL),
+    (topi.cpp.nn, "batch_to_space_nd", 0, _ALL),
+):
+    intercept(_module, _name, functools.partial(_of_fixed_sizes, _place, _axes))
+# Its C++ side reads a name that Python does not pass, and ends the process.
+intercept(topi.cpp.nn, "batch_to_space_nd", lambda trace, plain, *args: plain(*args, "spaces"))
+intercept(topi.cpp, "squeeze", _squeeze)
 for _name in "layer_norm", "group_norm", "instance_norm":
     intercept(topi.cpp.nn, _name, _in_float32)
 intercept(te, "compute", _compute)
