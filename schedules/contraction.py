@@ -1,10 +1,11 @@
 """Sorts a product's axes into batch, rows, columns and summed ones, by its factors' index maps.
 
-Three changes of variables come first. Each makes a matrix product of what is one only piecewise.
+Some changes of variables come first. Each makes a matrix product of what is one only piecewise.
 
 - Groups: an axis that one factor reads as `o // n` becomes a batch of groups, and a place in each.
 - Phases: a test `(h - r) % s == 0` leaves one term in `s`. For a given `h % s` those are evenly
   spaced in `r`, so `h % s` joins the batch, and `r` visits only them.
+- Runs: where that stride is long, `h // s` joins the batch instead, and vectors run along `h % s`.
 - Quotients: where it is `h` that is summed, the sum runs over `(h - r) // s` instead.
 """
 
@@ -47,6 +48,7 @@ from tvmops.ir.nest import Nest, Store
 
 # How a panel holds an element that its side's mask leaves out. Every other zero is packed as 0.0.
 ABSENT = -0.0
+LONG_STRIDE = 5  # From here on, a run fills enough of a vector.
 
 
 @dataclass(frozen=True)
@@ -112,12 +114,14 @@ class Contraction:
         return any(side and side.mask is not TRUE for side in (self.left, self.right))
 
 
-def contraction(nest: Nest) -> Contraction:
+def contraction(nest: Nest, runs: bool = False) -> Contraction:
     product = [node for node in walk(nest.values) if node.op == "sum"][-1]
     (term, summed), free = unnested(product), nest.stores[-1].axes
     total = intern("total", product.dtype, free)
     stores = (replace(s, value=substitute(s.value, {product: total})) for s in nest.stores)
     found = _with_positive_divisors(Contraction(term, total, tuple(stores), summed, free, {}))
+    if runs:
+        found = next(_runs(found), replace(found, condition=FALSE))
     for split in _phases, _quotients, _groups:
         while changed := next(split(found), None):
             found = changed
@@ -137,12 +141,13 @@ def contiguous(root: Node) -> Node | None:
     read = max(reads, key=lambda read: (len(read.axes), -gathers(read)))
     index, sizes = read.args[-1], {n for n in walk(read.data.shape[-1:]) if n.op == "argument"}
 
-    def likelihood(along: Node) -> tuple[bool, bool, float, int]:
+    def likelihood(along: Node) -> tuple[bool, int, float, int]:
         """Of a window's two axes, it is the one that grows with the array."""
         step, extent = (linear(index, along) or [const(0)])[0], along.extent
         forward = step.data > 0 if step.op == "const" else step.op != "sub"
         size = extent.data if extent.op == "const" else float("inf")
-        return forward, not sizes.isdisjoint(walk([extent])), size, len(walk([extent]))
+        grows = (extent is read.data.shape[-1]) + (not sizes.isdisjoint(walk([extent])))
+        return forward, grows, size, len(walk([extent]))
 
     return max(sorted(index.axes, key=lambda along: along.order), key=likelihood)
 
@@ -185,7 +190,8 @@ def _quotients(c: Contraction) -> Iterator[Contraction]:
                     yield replace(c, term=term, summed=summed, condition=positive)
 
 
-def _phases(c: Contraction) -> Iterator[Contraction]:
+def _strided(c: Contraction) -> Iterator[tuple[Node, Node, Node, Node]]:
+    """Yield the index and the stride of each test `(h - r) % s == 0`, with its `h` and `r`."""
     for test in factors(c.term):
         if not (found := divisibility(test)):
             continue
@@ -197,10 +203,39 @@ def _phases(c: Contraction) -> Iterator[Contraction]:
             continue
         if not linear(index, tap[0]) or (linear(index, own[0]) or [0])[0] is not const(1):
             continue
-        split, phase, _ = _split(c, own[0], stride, keep_outer=True)
-        test = apply("floormod", canonical(substitute(index, {own[0]: phase})), stride).equals(0)
+        yield index, stride, own[0], tap[0]
+
+
+def _runs(c: Contraction) -> Iterator[Contraction]:
+    """With two sides, a product has other axes to tile."""
+    for index, stride, own, tap in () if sides(c.term, c.columns) else _strided(c):
+        offset = canonical(index - own + tap)
+        if own is not c.columns[-1] or offset.axes:
+            continue
+        split, _, inner = _split(c, own, stride, keep_outer=False)
+        most, least = (
+            apply("floordiv", offset + x, stride) for x in (stride - 1, stride - tap.extent)
+        )
+        back = axis(maximum(most - least + 1, 0), [*split.batch, *split.columns, *split.summed])
+        rest, quotient = canonical(inner + offset - tap), most - back
+        point = canonical(inner + offset - quotient * stride)
+        known = {
+            apply("floormod", rest, stride).equals(0): TRUE,
+            apply("floordiv", rest, stride): quotient,
+        }
+        term = select(in_range(point, tap.extent), rename(split.term, known | {tap: point}), 0)
+        summed = tuple(back if a is tap else a for a in c.summed)
+        yield replace(
+            split, term=term, summed=summed, condition=split.condition & (stride >= LONG_STRIDE)
+        )
+
+
+def _phases(c: Contraction) -> Iterator[Contraction]:
+    for index, stride, own, tap in _strided(c):
+        split, phase, _ = _split(c, own, stride, keep_outer=True)
+        test = apply("floormod", canonical(substitute(index, {own: phase})), stride).equals(0)
         names = (f"@{name}{len(c.taps)}" for name in ("first", "period", "count"))
-        taps = Taps(tap[0], phase, test, *map(argument, names))
+        taps = Taps(tap, phase, test, *map(argument, names))
         term = rename(split.term, {test: TRUE, taps.axis: taps.first + taps.axis * taps.period})
         limits = {**split.limits, taps.axis: taps.count}
         yield replace(split, term=term, taps=(*c.taps, taps), limits=limits)
@@ -223,7 +258,8 @@ def _split(c: Contraction, own: Node, by: Node, keep_outer: bool) -> tuple[Contr
     outer = axis(ceil_div(own.extent, run), taken)
     inner = axis(run, [*taken, outer])
     fixed, kept = (inner, outer) if keep_outer else (outer, inner)
-    limit = ceil_div(own.extent - inner, run) if keep_outer else own.extent - outer * run
+    left = minimum(own.extent - outer * run, run)
+    limit = ceil_div(own.extent - inner, run) if keep_outer else left
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.op not in ("floordiv", "floormod") or args[1] is not by:

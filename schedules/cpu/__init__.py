@@ -50,8 +50,16 @@ RULES: Rules[Step] = Rules(
         "columns": {"columns": columns.schedule},
         "scatter": {"sorted_rows": scatter.by_rows, "scatter": scatter.in_turn},
         "scan": {"scan": scan.schedule},
-        "largest": {"rounds": largest.by_rounds, "largest": largest.by_heap},
-        "product": {"product": product.schedule, "fallback": fallback.schedule},
+        "largest": {
+            "rounds": largest.by_rounds,
+            "radix": largest.by_radix,
+            "largest": largest.by_heap,
+        },
+        "product": {
+            "runs": product.by_runs,
+            "product": product.schedule,
+            "fallback": fallback.schedule,
+        },
         "chain": {"chain": chain.schedule},
         "loops": {
             "lanes": lanes.schedule,

@@ -24,8 +24,10 @@ from tvmops.ir.graph import (
     minimum,
     select,
     substitute,
+    walk,
 )
 from tvmops.ir.nest import Store
+from tvmops.ir.operations import CARRY, SCAN
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.cpu import libm, masked
 from tvmops.schedules.cpu.math import FUNCTIONS
@@ -251,6 +253,8 @@ class CpuEmitter(Emitter):
         locality: int = SECOND_LEVEL,
     ) -> None:
         """Ask for `count` elements, `ahead` of the one `at`, to be brought into the cache."""
+        if not all(axis in self for index in at for axis in index.axes):
+            return  # It is read in a deeper loop.
         span = self.span
         first = tuple(substitute(index, {span.axis: span.start}) if span else index for index in at)
         start = offset(buffer, first, self.inner) + ahead * step_of(buffer)  # Any address will do.
@@ -307,6 +311,9 @@ class CpuEmitter(Emitter):
             for slope in 1, 2:
                 some = partial(masked.read, self, self._view(buffer), start, slope, mask, lanes)
                 case(ramp[0].equals(slope) & found.regular, some)
+            if ramp[0].op != "const" or ramp[0].data not in (1, 2):
+                spaced = partial(intern, "read", stored, found.place, buffer)
+                case(found.holds & span.count.equals(lanes), spaced)
         elif not ramp and found.regular is not FALSE:
             case(found.holds, lambda: intern("read", stored, found.place, buffer))
         case(TRUE, lambda: self._lane_by_lane(buffer, indices, span))
@@ -315,6 +322,9 @@ class CpuEmitter(Emitter):
     def _lane_by_lane(self, buffer: Buffer, indices: tuple[Node, ...], span: Span) -> Node:
         """Gather in a loop, which compiles far sooner than a load for each lane."""
         stored = storage(buffer)
+        if any(node.is_reduction or node.op in (CARRY, SCAN) for node in walk(indices)):
+            places = select(span.fresh(), self._clamped(buffer, indices), 0)  # It is only a vector.
+            return intern("read", stored, (places,), buffer)
         values = flat_buffer("lanes", stored, span.lanes, CACHE_LINE)
         self.add(tirx.AllocBuffer(values))
         with self.loop(span.lanes, "lane") as lane:

@@ -5,9 +5,11 @@ transposed, a tile at a time.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
-from tvmops.ir.graph import TRUE, Node, ceil_div, const, loads, maximum, select, times, walk
+from tvmops.ir.graph import FALSE, TRUE, Node, ceil_div, const, loads, maximum, select, times, walk
+from tvmops.ir.indexing import linear
 from tvmops.ir.nest import Nest, Store
 from tvmops.schedules import scalar
 from tvmops.schedules.choice import Schedule
@@ -26,6 +28,7 @@ from tvmops.schedules.cpu.product.tiles import pack
 from tvmops.schedules.cpu.schedule import Body, Machine, Step
 from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.cpu.sweep import Sweep, sweep
+from tvmops.schedules.rows import as_rows
 
 _TASK = 2**14  # Terms.
 _TILE = 64  # The side of one that is transposed.
@@ -41,8 +44,19 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
     if any(not node.axes >= set(axes) for node in reductions):
         return None
     if reductions:
-        return _reducing(stores, reductions, machine)
+        found = _reducing(stores, reductions, machine)
+        return found and replace(found, preferred=found.preferred & ~_is_a_row(nest, machine))
     return _transposing(stores, machine)
+
+
+def _is_a_row(nest: Nest, machine: Machine) -> Node:
+    """Return the test that each window fills a vector, and lies too far from the next for one."""
+    rows, axes = as_rows(nest), (nest.unmerged or nest.stores)[0].axes
+    for read in loads(store.value for store in nest.unmerged or nest.stores) if rows else ():
+        step = linear(read.args[-1], axes[-1]) if read.args else None
+        if rows and step and rows.column in read.args[-1].axes:
+            return (step[0] > 2) & (rows.column.extent >= machine.lanes)
+    return FALSE
 
 
 def _reducing(
@@ -58,9 +72,7 @@ def _reducing(
         times(along.extent for along in dict.fromkeys(r.args[1] for r in reductions)), 1
     )
     # A long walk down a column takes several cache lines at each step.
-    lanes = machine.lanes * (
-        1 if any(axes[-1] in windowed(term) for term in terms) else machine.unroll
-    )
+    lanes = machine.lanes * (1 if any(axes[-1] in windowed(term) for term in terms) else 2)
     boxes = tiling(axes, maximum(_TASK // depth, lanes), lanes)
 
     def loop(emit: CpuEmitter, along: Node, own: Sequence[Node], visit: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tvmops.ir.graph import TRUE, Node, apply, cast, const, is_natural, make, walk
 from tvmops.ir.indexing import QUOTIENTS, REMAINDERS
-from tvmops.ir.operations import INSIDE
+from tvmops.ir.operations import CARRY, INSIDE, SCAN
 from tvmops.runtime.dtypes import BOOL, INDEX
 from tvmops.schedules.memory import JUMPED
 
@@ -50,7 +50,7 @@ class Ramps:
 
     def _applied(self, node: Node, a: Ramp, *rest: Ramp) -> Ramp | None:
         op, args = node.op, (a, *rest)
-        if op == "load" or node.is_reduction:
+        if op in ("load", CARRY, SCAN) or node.is_reduction:
             return None
         first = make(op, node.dtype, tuple(arg.first for arg in args), node.data)
         if op == INSIDE or all(arg.slope is _ZERO for arg in args):

@@ -85,8 +85,13 @@ def _inputs(s: ScanNest) -> list[Node] | None:
     inner = [node for node in walk(scan.steps, scan.carries) if node in carried]
     operands = [*(arg for node in inner for arg in node.args), *scan.steps]
     found = [node for node in dict.fromkeys(operands) if node.axes and node not in carried]
-    types = {node.dtype for node in (*scan.carries, *found)} - {BOOL}
-    fits = types == {dtype} and "float" in dtype and all(node.op != "load" for node in inner)
+    exact = all(node.dtype in (dtype, "float32", BOOL) for node in found)
+    fits = (
+        exact
+        and all(state.dtype == dtype for state in scan.carries)
+        and "float" in dtype
+        and all(node.op != "load" for node in inner)
+    )
     return found if fits else None
 
 
@@ -107,7 +112,7 @@ def _transposed(s: ScanNest, inputs: Sequence[Node], lanes: int) -> Step:
             emit.bind_all(dict(zip(scan.carries, old, strict=True)))
             for node in inputs:
                 read = emit.read(tiles[node].buffer, tiles[node].at(at), lanes)
-                emit.bind(node, read > 0 if node.dtype == BOOL else read)
+                emit.bind(node, read > 0 if node.dtype == BOOL else cast(read, node.dtype))
             for node in kept:
                 value = (old if node.data[1] == "before" else scan.steps)[node.data[0]]
                 emit.fill(tiles[node].buffer, tiles[node].at(at), value, lanes)

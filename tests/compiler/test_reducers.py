@@ -88,3 +88,20 @@ def test_an_extent_may_depend_on_the_data_if_it_has_a_bound():
     )
     with pytest.raises(UnsupportedError, match=r"te\.min\(extent, size\)"):
         declare(lambda x, counts: first(x, counts, lambda count, n: count))(*arrays)
+
+
+def test_a_reduction_may_start_from_a_number():
+    first = partial(te.sum, init=0.1), partial(te.prod, init=2.0)
+    both = declared(lambda x: tuple(of_rows(reducer, x) for reducer in first), x="rows n")
+    assert_like_torch(both, lambda x: (x.sum(1) + 0.1, x.prod(1) * 2), normal(3, 5))
+
+
+def test_an_index_of_an_extreme_picks_from_another_array():
+    @tvmops.operator(x="b n c", y="b n c")
+    def picked(x, y):
+        shape = x.shape[0], x.shape[2]
+        at = te.compute(shape, lambda b, c: over(te.argmax, x.shape[1], lambda k: x[b, k, c]))
+        return te.compute(shape, lambda b, c: y[b, te.max(at[b, c], 0), c])
+
+    x, y = normal(2, 5, 37), normal(2, 5, 37, seed=1)
+    assert (picked(x, y) == np.take_along_axis(y, x.argmax(1)[:, None], 1)[:, 0]).all()

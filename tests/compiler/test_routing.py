@@ -41,16 +41,18 @@ def best(x, *, k: int):
 
 
 def test_top_k(on_target):
-    for n, k in (300, 7), (40, 40), (5, 1), (70, 0), (64, 4):
-        assert_like_torch(on_target(best), lambda x, k: tuple(x.topk(k)), normal(35, n), k=k)
+    for n, k in (300, 7), (90, 90), (5, 1), (70, 0), (2100, 3), (2100, 70):
+        assert_like_torch(on_target(best), lambda x, k: tuple(x.topk(k)), normal(5, n), k=k)
 
 
-@pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize("n", [6, 600])
-def test_top_k_puts_nan_first_and_keeps_the_order_of_ties(rows, n):
-    x = np.full((rows, n), -np.inf)
-    x[:, :5] = 1, np.nan, 3, 1, np.nan
-    assert best(x, k=6)[1].tolist() == [[1, 4, 2, 0, 3, 5]] * rows
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("n", "k"), [(60, 60), (600, 600), (6000, 300), (60000, 100)])
+def test_top_k_puts_nan_first_and_keeps_the_order_of_ties(dtype, n, k):
+    x = np.round(normal(3, n) * 2).astype(dtype)  # It has both zeros.
+    x[0, [1, 4]], x[1], x[2, ::2] = (np.nan, -np.nan), -np.inf, np.inf
+    assert (
+        best(x, k=k)[1] == np.argsort(-np.nan_to_num(x, nan=99, posinf=50), kind="stable")[:, :k]
+    ).all()
 
 
 @pytest.mark.parametrize("k", [4, -1])

@@ -131,6 +131,8 @@ def _with_te_scan(x):
     ("body", "message"),
     [
         (_with_te_scan, "write te.recurrence"),
+        (lambda x: te.recurrence(x.shape, lambda h, t, c: h, init=x, axis=0), "Give a number"),
+        (lambda x: te.recurrence(x.shape, lambda h, t, c: h[c], init=0, axis=0), "no elements"),
         (lambda x: te.recurrence(x.shape, lambda h, t: h, init=0, axis=0), "function of 3 arg"),
         (lambda x: te.recurrence(x.shape, lambda h, t, c: h, init=0, axis=2), "one of its 2 axes"),
     ],
@@ -138,3 +140,61 @@ def _with_te_scan(x):
 def test_a_mistake_says_what_to_write(body, message):
     with pytest.raises(UnsupportedError, match=message):
         declared(body, x="n m")(normal(2, 3))
+
+
+def test_a_running_log_sum_exp_and_product_keep_their_digits():
+    n = 2**21
+    assert_close(running(te.logsumexp)(np.zeros(n, "float32"))[-1], math.log(n), 1e-7)
+    x = np.full(n, 1 + 2.0**-22, "float32")
+    assert_close(running(te.prod)(x)[-1], float(x[0]) ** n, 1e-7)
+
+
+def test_a_prefix_along_two_axes_with_a_factor_of_its_end_is_two_scans():
+    @tvmops.operator(x="n m")
+    def means(x):
+        k, j = (te.reduce_axis((0, size)) for size in x.shape)
+        return te.compute(
+            x.shape, lambda a, b: te.sum(x[k, j] / (b + 1), [k, j], where=te.all(k <= a, j <= b))
+        )
+
+    assert kinds(means).count("scan") == 2 and "product" not in kinds(means)
+    assert_like_torch(means, lambda x: x.cumsum(0).cumsum(1) / torch.arange(1, 20), normal(5, 19))
+
+
+@tvmops.operator(x="rows n")
+def band_by_tests(x, *, width: int):
+    def element(r, t):
+        return over(
+            te.sum, x.shape[1], lambda k: x[r, k], where=lambda k: te.all(k <= t, k > t - width)
+        )
+
+    return te.compute(x.shape, element)
+
+
+@tvmops.operator(x="rows n")
+def band_by_range(x, *, width: int):
+    return te.compute(
+        x.shape, lambda r, t: over(te.sum, (te.max(t - width + 1, 0), t + 1), lambda k: x[r, k])
+    )
+
+
+@pytest.mark.parametrize("operator", [band_by_tests, band_by_range])
+def test_a_band_takes_only_its_own_terms(operator):
+    def reference(x, width):
+        return x @ torch.ones(40, 40).double().triu().tril(min(width, 99) - 1)
+
+    for width in 0, 1, 7, 2**60:
+        assert_like_torch(operator, reference, normal(3, 40), width=width)
+    value, gradient = operator.value_and_grad(np.ones((1, 10**7)), width=3)  # Else it takes hours.
+    assert value.sum() == gradient.sum() == 3 * 10**7 - 3
+
+
+def test_a_state_may_be_an_index(on_target):
+    @tvmops.operator(weights="states", moves="int states signs", text="int rows n")
+    def automaton(weights, moves, text):
+        state = te.recurrence(text.shape, lambda h, r, t: moves[h, text[r, t]], init=0, axis=1)
+        return te.compute(text.shape, lambda r, t: weights[state[r, t]])
+
+    text = np.arange(19 * 7).reshape(19, 7) ** 2 // 3 % 2
+    found = on_target(automaton)(np.array([0.0, 10]), np.array([[0, 1], [1, 0]]), text)
+    assert (found == text.cumsum(1) % 2 * 10).all()

@@ -144,7 +144,7 @@ def test_grouped_heads():
     def reference(q, k):
         return q @ k.repeat_interleave(len(q) // len(k), 0).mT
 
-    for heads, shared, rows in (6, 2, 7), (3, 3, 1), (4, 1, 20):
+    for heads, shared, rows in (6, 2, 7), (3, 3, 1), (4, 1, 20), (16 * 101, 16, 7):
         assert_like_torch(scores, reference, normal(heads, rows, 19), normal(shared, 33, 19))
 
 

@@ -56,7 +56,7 @@ class Plan:
 
     def _details(self, nest: Nest, rule: str | None) -> Iterator[str]:
         if nest.local:
-            span = "tile" if rule in ("product", "chain") else "row"
+            span = "tile" if nest.kind in ("product", "chain") else "row"
             yield f"kept for a {span}: {', '.join(map(self._name, nest.local))}"
         for store in nest.stores:
             stage = self._function.definitions[store.buffer.memory]
@@ -85,8 +85,8 @@ class Plan:
         return "since a later group reads it, and a reduction is never repeated"
 
     def _why_scalar(self, nest: Nest, rule: str | None) -> str:
-        if rule == "largest":
-            return "the elements that beat the least so far go through a heap"
+        if rule in ("largest", "radix"):
+            return "the best elements are sorted one at a time"
         if rule == "scatter":
             return "terms go one after another, since an index cannot be inverted"
         rows = as_rows(nest) if nest.kind == "loops" else None

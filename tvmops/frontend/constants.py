@@ -133,6 +133,17 @@ def _math(trace: Recording, plain: Any, dtype: Any, name: Any, *args: Any, **kwa
     return plain(trace.real if is_math and "int" in str(dtype) else dtype, name, *args, **kwargs)
 
 
+def _as_read(value: Any) -> Any:
+    return te.compute((), lambda: value, "init")() if isinstance(value, tirx.Cast) else value
+
+
+def _reduction(trace: Recording, plain: Any, reduction: Any, *operands: Any) -> Any:
+    """Its `init` must be a bare constant or a read, and our constants are casts."""
+    return plain(
+        reduction, *operands[:5], [_as_read(x) for given in operands[5:] for x in given or ()]
+    )
+
+
 def intercept(module: Any, name: str, handler: Callable[..., Any]) -> None:
     """During a trace, a function's calls go to `handler`, after the recording and the function."""
     plain = getattr(module, name)
@@ -154,3 +165,4 @@ te.const.__defaults__ = (_DefaultType("int32"), None)
 intercept(tirx, "const", _const)
 intercept(operators, "_cast", _cast)
 intercept(tirx.op, "call_intrin", _math)
+intercept(tirx.Reduce, "__init__", _reduction)

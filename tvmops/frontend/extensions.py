@@ -77,7 +77,12 @@ def recurrence(
     `init` stands for h before its first element. It is a number, or a function of the other
     indices.
     """
-    recording, shape = in_a_body("te.recurrence"), list(shape)
+    recording, shape = in_a_body("te.recurrence"), _sizes("the shape of te.recurrence", shape)
+    if isinstance(init, te.Tensor | tuple | list):
+        raise UnsupportedError(
+            f"the init of te.recurrence is {kind_of(init)}, but the state is one number for each "
+            "element. Give a number, or a function of the other indices."
+        )
     if not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
         raise UnsupportedError(
             f"the axis of te.recurrence is {axis}, but must number one of its {len(shape)} axes."
@@ -108,7 +113,8 @@ def _steps(old: Any, step: Callable[..., Any]) -> Any:
 
 def scatter(shape: Sequence[Any], extents: Sequence[Any], entry: Callable[..., Any]) -> Any:
     """Return zeros, plus each `entry(*k) -> (indices, value)` for `k` in `extents`."""
-    recording, shape, extents = in_a_body("te.scatter"), list(shape), list(extents)
+    recording, shape = in_a_body("te.scatter"), _sizes("the shape of te.scatter", shape)
+    extents = _sizes("the extents of te.scatter", extents)
     _check_arity("the entry of te.scatter", entry, len(extents), "an index for each extent")
 
     def part(place: int) -> Any:
@@ -150,6 +156,12 @@ def topk(tensor: Any, k: Any) -> tuple[Any, Any]:
         return tensor(*point[:-1], _mark(INSIDE, None, indices(*point)))
 
     return te.compute(shape, value, "largest"), indices
+
+
+def _sizes(subject: str, given: Any) -> list[Any]:
+    if isinstance(given, int) or is_expression(given):
+        raise UnsupportedError(f"{subject} must be a tuple. For one size, write (n,).")
+    return list(given)
 
 
 def _check_arity(subject: str, function: Any, count: int, meaning: str) -> None:

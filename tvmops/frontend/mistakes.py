@@ -60,6 +60,7 @@ _ADVICE = {
         "an index must be one integer expression, not a slice or a list. To reduce along an axis, "
         "index with k = te.reduce_axis((0, size))"
     ),
+    "does not support subscript": "an expression, such as a recurrence's state, has no elements",
     "reducer() missing": "a reduction needs its axis, as in te.sum(x[r, k], axis=k)",
     "object has no attribute": "an expression has no methods. Use a function, as in te.exp(x)",
     "__round__": "TE has no round(). Write te.round(x)",

@@ -1,6 +1,8 @@
 """Reads TE's reductions: the usual ones as monoids, and any other as the last state of a scan."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -62,16 +64,21 @@ class Reduction:
             self._starts.append(arithmetic.unwrapped(read(reduced.dom.min, self._inner)))
             self._test &= along < extent if extent.axes else graph.TRUE
             self._inner[reduced.var] = self._starts[-1] + along
-            if len(expr.axis) == 1 and self._starts[0].axes:
-                self._from_zero(reduced.var, extent, size)
+            self._from_zero(reduced.var, extent, size)
         self._test &= read(expr.condition, self._inner)
 
     def _from_zero(self, variable: Any, extent: Node, size: Callable[[Node], Node]) -> None:
-        """Make a range with a moving start and a fixed end a test, so that a scan can take it."""
-        end = canonical(self._starts[0] + extent)
-        if not end.axes and not graph.loads([end]) and graph.is_natural(self._starts[0]):
-            self._axes = [along := graph.axis(size(end), self._kept)]
-            self._test, self._starts = self._starts[0] <= along, [const(0)]
+        """Make tests of a range that is a suffix or a band, for the pass that takes those."""
+        start, end = self._starts[-1], canonical(self._starts[-1] + extent)
+        lows, highs = (x.args if x.op == op else (x,) for x, op in ((start, "max"), (end, "min")))
+        band = any(low.axes and not canonical(high - low).axes for low in lows for high in highs)
+        suits = not end.axes or (band and start.op == "max")
+        if len(self._expr.axis) > 1 or not (start.axes and suits and graph.is_natural(start)):
+            return
+        if not graph.loads([start, end]) and (most := greatest(end)) is not None:
+            self._axes = [along := graph.axis(size(canonical(most)), self._kept)]
+            tests = *(low <= along for low in lows), *(along < x for x in highs if x is not most)
+            self._test, self._starts = functools.reduce(operator.and_, tests), [const(0)]
             self._inner[variable] = along
 
     def value(self, slot: int) -> Node:
@@ -138,9 +145,11 @@ class Reduction:
         along = graph.axis(times(sizes), self._kept)
         flat = dict(zip(self._axes, unravelled(along, sizes), strict=True))
         terms = [rename(self._read(source, self._inner), flat) for source in expr.source]
-        dtypes = [INDEX if term.dtype == BOOL else term.dtype for term in terms]
+        # One term after another, float32 would lose digits along a long axis.
+        dtypes = ["float64" if "float" in term.dtype else INDEX for term in terms]
         old = carries([*self._kept, along], dtypes)
-        operands = dict(zip(combiner.rhs, terms, strict=True))
+        wide = (x if x.dtype == BOOL else cast(x, to) for x, to in zip(terms, dtypes, strict=True))
+        operands = dict(zip(combiner.rhs, wide, strict=True))
         for variable, state, term in zip(combiner.lhs, old, terms, strict=True):
             operands[variable] = state > 0 if term.dtype == BOOL else state
         new = (
@@ -151,7 +160,7 @@ class Reduction:
         starts = zip(expr.init or combiner.identity_element, old, strict=True)
         inits = (cast(_unlimited(self._read(start, self._bound)), x.dtype) for start, x in starts)
         value = self._hold(Scan(along, False, old, tuple(steps), tuple(inits)).node(slot, "final"))
-        return value > 0 if terms[slot].dtype == BOOL else value
+        return value > 0 if terms[slot].dtype == BOOL else cast(value, terms[slot].dtype)
 
 
 def _unlimited(start: Node) -> Node:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tvmops.ir.graph import FALSE, TRUE, Node, const, loads, reduce, walk
+from tvmops.ir.graph import FALSE, TRUE, Node, apply, const, loads, reduce, select, walk
 from tvmops.ir.indexing import canonical, radix_pairs
 
 
@@ -95,6 +95,30 @@ def factors(term: Node) -> list[Node]:
             pending += [part for part in dict.fromkeys(parts) if part not in found]
             found |= {part: found.get(part, True) for part in parts}
     return [node for node, whole in found.items() if whole]
+
+
+def parted(node: Node, summed: frozenset[Node]) -> tuple[Node, Node, Node]:
+    """Return the factors that vary along a sum, the others, and the tests that do not vary."""
+    one = const(1, node.dtype)
+    if node.axes.isdisjoint(summed):
+        return one, node, TRUE
+    if is_masked(node):
+        varying, constant, counts = parted(node.args[1], summed)
+        inside = TRUE
+        for test in conjuncts(node.args[0]):
+            if test.axes.isdisjoint(summed):
+                counts &= test
+            else:
+                inside &= test
+        return select(inside, varying, 0), constant, counts
+    if node.op not in ("mul", "div"):
+        return node, one, TRUE
+    a, b = node.args
+    if node.op == "div" and not b.axes.isdisjoint(summed):
+        varying, constant, counts = parted(a, summed)
+        return varying / b, constant, counts
+    (u, v, s), (x, y, t) = parted(a, summed), parted(b, summed)
+    return apply(node.op, u, x), apply(node.op, v, y), s & t
 
 
 def conjuncts(test: Node) -> Iterator[Node]:

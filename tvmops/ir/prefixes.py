@@ -1,23 +1,32 @@
-"""Makes a scan of a reduction over a prefix or a suffix, which would take quadratic time."""
+"""Reductions over a prefix, a suffix or a band, which as written would take quadratic time."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
-from tvmops.ir.axes import in_memory_order, rename
+from tvmops.ir.axes import in_memory_order, rename, split_test
 from tvmops.ir.cutting import Holder
-from tvmops.ir.factors import conjuncts, facts_of, unmasked
+from tvmops.ir.factors import conjuncts, facts_of, parted, unmasked
 from tvmops.ir.graph import (
+    TRUE,
     Node,
     apply,
     axes_of,
+    axis,
+    cast,
     const,
     identity,
+    in_range,
+    loads,
     maximum,
     minimum,
+    reduce,
     select,
     substitute,
+    walk,
 )
-from tvmops.ir.indexing import canonical, linear
-from tvmops.ir.operations import INSIDE, MONOIDS, TIED
+from tvmops.ir.indexing import canonical, linear, node_of, polynomial
+from tvmops.ir.intervals import interval
+from tvmops.ir.operations import INSIDE, MONOIDS, NONZERO, TIED
 from tvmops.ir.scans import Scan, carries
 from tvmops.runtime.dtypes import INDEX
 
@@ -29,8 +38,11 @@ def as_scan(reduction: Node, hold: Holder, combine: str | None = None) -> Node |
     """
     (body, along), nothing = reduction.args, identity(reduction)
     test, term = unmasked(body, nothing.data)
+    same, test = split_test(test, along)
     for limit, end, reverse in _limits(test, along):
-        rest = substitute(select(test, term, nothing), facts_of([limit]))
+        rest, factor = substitute(select(test, term, nothing), facts_of([limit])), None
+        if end.axes <= rest.axes and reduction.op == "sum":
+            rest, factor, _ = parted(rest, frozenset([along]))
         if end.axes <= rest.axes:
             continue
         axes, size = in_memory_order(rest.axes | {along}, rest), along.extent
@@ -42,7 +54,37 @@ def as_scan(reduction: Node, hold: Holder, combine: str | None = None) -> Node |
         plain = end.op == "axis" and end.extent is size
         back = {new: old for old, new in own.items()}
         read = rename(read, back | {own[along]: end if plain else apply(INSIDE, canonical(at))})
-        return read if plain else select(some & (size > 0), read, nothing)
+        read, counts = cast(read, body.dtype), same if plain else same & some & (size > 0)
+        if factor is not None:  # A sum of no terms is 0, even beside an infinite factor.
+            counts &= TRUE if test is limit else apply(NONZERO, read)
+            read *= factor
+        return select(counts, read, nothing)
+    return None
+
+
+def as_band(reduction: Node, loops: Sequence[Node]) -> Node | None:
+    """Return the reduction over only a band, if two tests keep its axis near an index."""
+    (body, along), nothing = reduction.args, identity(reduction)
+    test, term = unmasked(body, nothing.data)
+    limits = list(_limits(test, along))
+    for (first, low, rising), (second, high, falling) in itertools.permutations(limits, 2):
+        centre = node_of({m: k for m, k in polynomial(low).items() if any(a.axes for a in m)})
+        ends = interval(centre, {a: (const(0), a.extent - 1) for a in centre.axes})
+        gap = canonical(high - low)
+        if not rising or falling or gap.axes or not ends or loads([low, high]):
+            continue
+        # Otherwise the axis may be a window already, and the tests its padding.
+        if along.extent in walk([gap]) or all(a.extent is not along.extent for a in centre.axes):
+            continue
+        # However wide the band is, it need not reach past the axis from any centre.
+        before = maximum(canonical(low - centre), -ends[1])
+        after = minimum(canonical(high - centre), along.extent - 1 - ends[0])
+        place = axis(maximum(after - before + 1, 0), loops)
+        point = canonical(centre + before + place)
+        rest = rename(
+            substitute(select(test, term, nothing), facts_of([first, second])), {along: point}
+        )
+        return reduce(reduction.op, select(in_range(point, along.extent), rest, nothing), place)
     return None
 
 
@@ -62,6 +104,10 @@ def _limits(test: Node, along: Node) -> Iterator[tuple[Node, Node, bool]]:
 def _running(
     op: str, term: Node, nothing: Node, axes: list[Node], along: Node, reverse: bool
 ) -> Scan:
+    if (
+        op in ("mul", "logaddexp") and "float" in term.dtype
+    ):  # Or errors would grow with the length.
+        term, nothing = cast(term, "float64"), cast(nothing, "float64")
     if op not in TIED or "float" not in term.dtype:
         (old,) = carries(axes, [term.dtype])
         return Scan(along, reverse, (old,), (apply(op, old, term),), (nothing,))

@@ -60,8 +60,8 @@ def checked(
             if (node.data not in axes and bad in possible) or bad is FALSE:
                 continue
             possible[bad] = _may_leave(index, size)
-            given = (n for n in reversed(loads([index])) if n.data in axes and n.dtype == INDEX)
-            source = next((n for n in given if n.axes <= index.axes), None)
+            given = [n for n in reversed(loads([index])) if n.data in axes and n.axes <= index.axes]
+            source = min(given, key=lambda read: read.dtype != INDEX, default=None)
             if node.data in axes:
                 target, axis = node.data.name, axes[node.data][place]
             elif node.data in upstreams:

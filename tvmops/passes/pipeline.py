@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tvmops.ir.cutting import Holder, cut
+from tvmops.ir.cutting import cut
 from tvmops.ir.function import Check, Function, Stage
 from tvmops.ir.graph import Buffer, Node, reduce
-from tvmops.ir.prefixes import as_scan
 from tvmops.ir.verifier import verify
 from tvmops.passes import bounds, faults
 from tvmops.passes.consumers import masks, pair_gathers, shaped_consumers
 from tvmops.passes.hoist import hoisted
 from tvmops.passes.inline import inlined
 from tvmops.passes.merge import merged_reductions
+from tvmops.passes.partial import with_partial_reductions
 from tvmops.passes.products import gathered_products
 from tvmops.passes.separate import separated
 from tvmops.passes.simplify import simplified
@@ -46,13 +46,6 @@ def _bounds(function: Function, goal: Goal) -> Function:
     return replace(function, checks=goal.checks)
 
 
-def _scans(function: Function) -> Function:
-    hold = Holder(function)
-    found = ((s, as_scan(s.value, hold) if s.kind == "reduce" else None) for s in function.stages)
-    stages = [stage if scan is None else replace(stage, value=scan) for stage, scan in found]
-    return inlined(function.with_stages([*stages, *hold.stages])) if hold.stages else function
-
-
 def _vjp(function: Function, goal: Goal) -> Function:
     return vjp(
         function, goal.seeds, goal.gradients, goal.real, pair_gathers(function), masks(function)
@@ -80,7 +73,7 @@ def _round_once(function: Function, goal: Goal) -> Function:
 PASSES: dict[str, Callable[[Function, Goal], Function]] = {
     "inline": lambda function, goal: inlined(function, marks=goal.checks is None),
     "bounds": _bounds,
-    "scans": lambda function, goal: _scans(function),
+    "prefixes": lambda function, goal: with_partial_reductions(function),
     "simplify": lambda function, goal: simplified(function),
     "split axes": lambda function, goal: with_split_axes(function),
     "separate": lambda function, goal: separated(function),

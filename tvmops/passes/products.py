@@ -6,12 +6,11 @@ from dataclasses import replace
 from tvmops.ir.axes import rename
 from tvmops.ir.cutting import Holder
 from tvmops.ir.factors import (
-    conjuncts,
     factors,
     is_for_zero,
-    is_masked,
     is_product,
     is_proportional,
+    parted,
     sides,
     spans,
     summed_over,
@@ -24,7 +23,6 @@ from tvmops.ir.graph import (
     Node,
     apply,
     axis,
-    const,
     loads,
     select,
     substitute,
@@ -63,7 +61,7 @@ def _joined(outer: Stage, read: Node, inner: Stage) -> Stage | None:
     if read.axes != set(outer.loops) or not is_proportional(body, read):
         return None
     term, summed = unnested(inner.value)
-    varying, constant, _ = _apart(term, frozenset(summed))
+    varying, constant, _ = parted(term, frozenset(summed))
     # If a factor that leaves the sum is as large as the result, it does no harm to store that.
     small = any(spans(factor, frozenset(inner.axes)) for factor in loads([constant]))
     was_tiled, loops = sides(varying if small else term, inner.axes), list(outer.loops)
@@ -72,7 +70,7 @@ def _joined(outer: Stage, read: Node, inner: Stage) -> Stage | None:
     new = loops[len(outer.loops) :]
     meanings = dict(zip(inner.loops, (*read.args, *new), strict=True))
     term = substitute(body, {read: rename(term, meanings)})
-    if was_tiled and not sides(_apart(term, frozenset((along, *new)))[0], outer.axes):
+    if was_tiled and not sides(parted(term, frozenset((along, *new)))[0], outer.axes):
         return None
     return replace(outer, value=summed_over(term, (along, *new)))
 
@@ -82,7 +80,7 @@ def _factored(stage: Stage, hold: Holder) -> Stage | None:
     term, summed = unnested(stage.value)
     if not is_product(stage.value) or sides(term, stage.axes):
         return None
-    varying, constant, counts = _apart(term, frozenset(summed))
+    varying, constant, counts = parted(term, frozenset(summed))
     if not sides(varying, stage.axes):
         return None
     total = hold(summed_over(varying, summed))
@@ -92,30 +90,6 @@ def _factored(stage: Stage, hold: Holder) -> Stage | None:
     for along in summed:
         counts &= along.extent > 0
     return replace(stage, value=select(counts, total * constant, 0))
-
-
-def _apart(node: Node, summed: frozenset[Node]) -> tuple[Node, Node, Node]:
-    """Return the factors that vary along a sum, the others, and the tests that do not vary."""
-    one = const(1, node.dtype)
-    if node.axes.isdisjoint(summed):
-        return one, node, TRUE
-    if is_masked(node):
-        varying, constant, counts = _apart(node.args[1], summed)
-        inside = TRUE
-        for test in conjuncts(node.args[0]):
-            if test.axes.isdisjoint(summed):
-                counts &= test
-            else:
-                inside &= test
-        return select(inside, varying, 0), constant, counts
-    if node.op not in ("mul", "div"):
-        return node, one, TRUE
-    a, b = node.args
-    if node.op == "div" and not b.axes.isdisjoint(summed):
-        varying, constant, counts = _apart(a, summed)
-        return varying / b, constant, counts
-    (u, v, s), (x, y, t) = _apart(a, summed), _apart(b, summed)
-    return apply(node.op, u, x), apply(node.op, v, y), s & t
 
 
 def _distributed(stage: Stage, hold: Holder) -> Stage:

@@ -143,7 +143,9 @@ class _Inversion:
         grows = [own for own in found if target.extent in walk([own.extent])]
         if not found or any(a in self._free and a not in found for a in index.axes):
             return False  # A sum along such an axis would visit points that reach no element.
-        own = max(reversed(found), key=lambda own: (own in grows, own in fixed))
+        own = max(
+            reversed(found), key=lambda a: (a.extent is target.extent, a in grows, a in fixed)
+        )
         step, distance = found[own][0], canonical(target - found[own][1])
         if own in fixed and abs(step.data) == 1:
             return self._solve(target, own, distance * step, TRUE)

@@ -34,7 +34,16 @@ from tvmops.schedules.emitter import Variable
 
 
 def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
-    c = contraction(nest)
+    return _schedule(contraction(nest), machine, knobs)
+
+
+def by_runs(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step] | None:
+    """The gradient of windows that are far apart, such as frames of a signal."""
+    c = contraction(nest, runs=True)
+    return None if c.condition is FALSE else _schedule(c, machine, knobs)
+
+
+def _schedule(c: Contraction, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
     microkernel = microkernel_for(c.total.dtype, machine, knobs)
     b = blocking(c, microkernel, knobs)
     body = _Task(c, b, microkernel)
