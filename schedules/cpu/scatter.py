@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from tvmops.ir.factors import unmasked
 from tvmops.ir.graph import (
     TRUE,
     Buffer,
@@ -109,10 +110,9 @@ def in_turn(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
     sums = panel("@sums", s.wide, const(1), size + 2 * lanes).part(0, lanes)
     # The terms of a window go to neighbours, a vector at a time.
     steps = {a: (linear(s.key, a) or [0])[0] is const(1) for a in s.axes if a not in s.apart}
-    terms, width = (
-        Box.of(*sorted(steps, key=steps.__getitem__)),
-        lanes if any(steps.values()) else 1,
-    )
+    shared = unmasked(s.term)[1].axes  # Its value is worked out once for the other axes.
+    terms = Box.of(*sorted(steps, key=lambda own: (steps[own], own not in shared)))
+    width = lanes if any(steps.values()) else 1
     own = axes_of((s.buffer.shape[place] for place in places), s.axes)
     point = tuple(
         (s.direct | dict(zip(places, own, strict=True)))[n] for n in range(len(s.indices))

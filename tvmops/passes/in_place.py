@@ -1,4 +1,4 @@
-"""Lets a chain add up a result in that result's own memory, where a map then finishes it."""
+"""Lets a chain or a scan use a result's own memory for what a later nest finishes there."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -14,7 +14,8 @@ def in_place(nests: Sequence[Nest], dear: Container[Buffer]) -> list[Nest]:
     found, checked = list(nests), 0
     for number, nest in enumerate(nests):  # Bad data must leave results unwritten.
         checked = number if any(store.buffer.name == FAULTS for store in nest.stores) else checked
-    for own in (s.buffer for nest in nests[checked:] if nest.kind == "chain" for s in nest.stores):
+    writers = (nest for nest in nests[checked:] if nest.kind in ("chain", "scan"))
+    for own in (s.buffer for nest in writers for s in nest.stores if s.buffer.temporary):
         readers = [n for n in found if any(r.data.memory is own for r in loads(n.values))]
         if len(readers) != 1 or len(readers[0].stores) != 1 or readers[0].across:
             continue
@@ -26,7 +27,7 @@ def in_place(nests: Sequence[Nest], dear: Container[Buffer]) -> list[Nest]:
         early = own in dear and target.name.startswith(GRADIENT)
         if (
             target.temporary
-            or last.kind != "loops"
+            or last.kind not in ("loops", "scan")
             or reads != [read]
             or not alike
             or taken

@@ -74,7 +74,10 @@ class _Task:
     def __call__(self, emit: CpuEmitter, task: Node) -> None:
         c, b = self._c, self._b
         counts = [planned(n) for n in (b.parts, b.batch.count, b.rows.count, b.ranges)]
-        part, point, row_box, own_range = unravelled(task, counts)
+        if c.taps:  # Phases share their cache lines, so they follow one another.
+            part, row_box, own_range, point = unravelled(task, [counts[n] for n in (0, 2, 3, 1)])
+        else:
+            part, point, row_box, own_range = unravelled(task, counts)
         parts, ranges, boxes = counts[0], counts[3], planned(b.columns.count)
         emit.bind_all(dict(zip(c.batch, b.batch.box(point, {}).starts, strict=True)))
         for taps in c.taps:
