@@ -40,8 +40,8 @@ test-all: test
 stress: .venv/dev.installed
 	$(BIN)/python stress/huge.py
 	$(BIN)/python stress/growth.py
-	$(BIN)/python stress/gallery.py
 	$(BIN)/python stress/leaks.py
+	$(BIN)/python stress/gallery.py
 
 bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/tvmops bench

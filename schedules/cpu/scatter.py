@@ -71,6 +71,19 @@ def by_rows(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
     def go_to(emit: CpuEmitter, place: Node) -> None:
         emit.bind_all(dict(zip(sources, unravelled(emit.read(order, place), sizes), strict=True)))
 
+    def fetch_ahead(emit: CpuEmitter, place: Node, box: Box) -> None:
+        """What says where a row is goes first, and then the row."""
+        reads, final = loads([s.term]), emit.read(ends, keys - 1) - 1
+        with emit.scope():
+            go_to(emit, minimum(place + 3 * _AHEAD, final))
+            for read in (r for r in reads if r.axes and column not in r.axes and not loads(r.args)):
+                emit.prefetch(read.data, read.args, const(0), 1)
+        with emit.scope():
+            go_to(emit, minimum(place + _AHEAD, final))
+            with box.vectors(emit, lanes):
+                for read in (r for r in reads if r.args[-1:] == (column,)):
+                    emit.prefetch(read.data, read.args, const(0), lanes)
+
     def add(emit: CpuEmitter, number: Node) -> None:
         own, start = number // strips, number % strips * _STRIP
         box = Box((column,), (start,), (minimum(column.extent - start, _STRIP),))
@@ -81,11 +94,7 @@ def by_rows(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
         with emit.loop(ceil_div(box.size, lanes)) as vector:
             emit.fill(sums.buffer, sums.at(0, vector * lanes), const(0, s.wide), lanes)
         with emit.loop(end - first, "term") as turn:
-            with emit.scope():
-                go_to(emit, minimum(first + turn + _AHEAD, emit.read(ends, keys - 1) - 1))
-                with box.vectors(emit, lanes):
-                    for read in (r for r in loads([s.term]) if r.args[-1:] == (column,)):
-                        emit.prefetch(read.data, read.args, const(0), lanes)
+            fetch_ahead(emit, first + turn, box)
             go_to(emit, first + turn)
             emit.hoist([s.term], column)
             with box.vectors(emit, lanes) as at:
