@@ -4,7 +4,6 @@ python benchmarks/lengths.py [docs/lengths.png]
 """
 
 import math
-import multiprocessing
 import statistics
 import sys
 import timeit
@@ -38,20 +37,13 @@ def step(name, length):
     return lambda: (y := FORMS[name](*inputs), *torch.autograd.grad(y, inputs, upstream))
 
 
-def extra_megabytes(name, length):
-    """Run in a process of its own, which has no freed memory to use again."""
-    step(name, 64)()
-    return max(extra_bytes(step(name, length)), 0) / 1e6
-
-
 def measured():
     found = {name: [] for name in FORMS}
     for length in LENGTHS:
         calls = {n: step(n, length) for n in FORMS if length <= 8192 or FORMS[n] is not plain}
         rounds = [{n: timeit.timeit(call, number=1) for n, call in calls.items()} for _ in range(6)]
         for name in calls:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                memory = pool.apply(extra_megabytes, (name, length))
+            memory = max(extra_bytes(calls[name]), 0) / 1e6
             taken = statistics.median(each[name] for each in rounds[1:]) * 1e3
             found[name].append((length, taken, memory))
             print(f"{length:6} {name:26} {taken:8.1f} ms {memory:8.1f} MB", flush=True)

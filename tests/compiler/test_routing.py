@@ -6,6 +6,8 @@ from declaring import assert_close, assert_like_torch, normal
 
 import tvmops
 from tvmops import InvalidArgumentError, te
+from tvmops.check.emulator import Emulator
+from tvmops.check.on_gpu import OnGpu
 from tvmops.check.uniform import uniform
 
 
@@ -33,6 +35,11 @@ def test_a_bad_index_gives_its_position_and_nothing_is_written():
     with pytest.raises(InvalidArgumentError, match=r"ids\[2\] is 5"):
         segment_sum(normal(4, 8), [0, 4, 5, -1], out=out)
     assert (out == 1).all()
+
+
+def test_on_cuda_a_bad_index_gives_nan():
+    value = OnGpu(segment_sum, Emulator())(normal(4, 8), np.array([0, 4, 5, -1]))
+    assert np.isnan(value).all()
 
 
 @tvmops.operator(x="*rows n")

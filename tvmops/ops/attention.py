@@ -183,5 +183,6 @@ def _workloads() -> list[Workload]:
     return [
         *(work(length, length, 4, 1.3, options=causal) for length in (512, 2048)),
         work(1, 8192, 12, 1.0, gradient=False),
-        work(2048, 2048, 4, None, options=causal, dtype="bfloat16"),
+        # With grouped heads, the gradients of PyTorch are too far from the exact ones to compare.
+        work(2048, 2048, 12, None, options=causal, dtype="bfloat16"),
     ]
