@@ -16,8 +16,7 @@ from tvmops.runtime.options import check_options
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from gallery_sizes import FOLDER, RANDOM, SIZES, inputs_of, operator_of
 
-# Each rule that only CUDA has, once.
-ON_CUDA = ("scans:advantages", "routing:message_passing", "routing:router")
+ON_CUDA = ("reductions:middle_max", "scans:advantages", "routing:message_passing", "routing:router")
 
 
 def assert_like_its_twin(entry, target=lambda op: op):

@@ -122,6 +122,8 @@ def _parts(term: Node, gaps: Values, along: Node) -> Parts | None:
             return {(): gap, (_Factor(peak),): const(1, gap.dtype)}
         if term.op == "select" and term.args[0] is gap.equals(0) and len(gaps) == 1:
             return _parts(term.args[2], gaps, along)  # Nothing is at the new peak.
+    if term in gaps:  # A peak outside its gap, as in a count of ties.
+        return None
     operands = [_parts(arg, gaps, along) for arg in term.args]
     known = [parts for parts in operands if parts is not None]
     if len(known) < len(operands):
