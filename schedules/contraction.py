@@ -43,7 +43,7 @@ from tvmops.ir.graph import (
     times,
     walk,
 )
-from tvmops.ir.indexing import canonical, linear, with_canonical_indices
+from tvmops.ir.indexing import canonical, has_unit_step, linear, with_canonical_indices
 from tvmops.ir.nest import Nest, Store
 
 # How a panel holds an element that its side's mask leaves out. Every other zero is packed as 0.0.
@@ -122,6 +122,8 @@ def contraction(nest: Nest, runs: bool = False) -> Contraction:
     found = _with_positive_divisors(Contraction(term, total, tuple(stores), summed, free, {}))
     if runs:
         found = next(_runs(found), replace(found, condition=FALSE))
+        if found.condition is FALSE:
+            return found
     for split in _phases, _quotients, _groups:
         while changed := next(split(found), None):
             found = changed
@@ -201,7 +203,7 @@ def _strided(c: Contraction) -> Iterator[tuple[Node, Node, Node, Node]]:
             continue
         if not own or not tap:
             continue
-        if not linear(index, tap[0]) or (linear(index, own[0]) or [0])[0] is not const(1):
+        if not linear(index, tap[0]) or not has_unit_step(index, own[0]):
             continue
         yield index, stride, own[0], tap[0]
 

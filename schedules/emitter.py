@@ -26,7 +26,7 @@ from tvmops.ir.graph import (
     walk,
 )
 from tvmops.ir.hashing import BITS, random_bits
-from tvmops.ir.indexing import divided
+from tvmops.ir.indexing import divided, unravelled
 from tvmops.ir.nest import Store
 from tvmops.ir.operations import INSIDE, MAX_SHIFTED, NONZERO, STOP, TIED, UNIFORM
 from tvmops.runtime.dtypes import INDEX
@@ -139,6 +139,11 @@ class Emitter(ABC):
     def bind_all(self, meanings: Mapping[Node, Node]) -> None:
         for node, meaning in meanings.items():
             self.bind(node, meaning)
+
+    def bind_point(self, axes: Sequence[Node], number: Node) -> None:
+        """Go to the point of some axes that has this number in row-major order."""
+        indices = unravelled(number, [axis.extent for axis in axes])
+        self.bind_all(dict(zip(axes, indices, strict=True)))
 
     def assume(self, facts: Mapping[Node, Node]) -> None:
         """Take each of these tests for TRUE or FALSE until the current block ends."""

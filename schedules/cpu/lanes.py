@@ -45,16 +45,19 @@ def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
         return None
     if reductions:
         found = _reducing(stores, reductions, machine)
-        return found and replace(found, preferred=found.preferred & ~_is_a_row(nest, machine))
+        return found and replace(
+            found, preferred=found.preferred & ~_is_a_row(nest, stores, machine)
+        )
     return _transposing(stores, machine)
 
 
-def _is_a_row(nest: Nest, machine: Machine) -> Node:
+def _is_a_row(nest: Nest, stores: Sequence[Store], machine: Machine) -> Node:
     """Return the test that each window fills a vector, and lies too far from the next for one."""
-    rows, axes = as_rows(nest), (nest.unmerged or nest.stores)[0].axes
-    for read in loads(store.value for store in nest.unmerged or nest.stores) if rows else ():
-        step = linear(read.args[-1], axes[-1]) if read.args else None
-        if rows and step and rows.column in read.args[-1].axes:
+    if (rows := as_rows(nest)) is None:
+        return FALSE
+    for read in loads(store.value for store in stores):
+        step = linear(read.args[-1], stores[0].axes[-1]) if read.args else None
+        if step and rows.column in read.args[-1].axes:
             return (step[0] > 2) & (rows.column.extent >= machine.lanes)
     return FALSE
 

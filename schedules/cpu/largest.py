@@ -18,7 +18,6 @@ from tvmops.ir.graph import (
     select,
     times,
 )
-from tvmops.ir.indexing import unravelled
 from tvmops.ir.nest import Nest, Store
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.choice import Schedule
@@ -60,7 +59,7 @@ def by_rounds(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedul
     keys = panel("@keys", integer, const(1), minimum(along.extent, _LONGEST))
 
     def task(emit: CpuEmitter, number: Node) -> None:
-        emit.bind_all(dict(zip(rows, unravelled(number, sizes), strict=True)))
+        emit.bind_point(rows, number)
         with Box.of(along).vectors(emit, lanes) as at:
             assert emit.span
             emit.fill(keys.buffer, keys.at(0, at), select(emit.span.fresh(), key, gone), lanes)
@@ -120,7 +119,7 @@ def by_radix(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule
             total.set(start + count)
 
     def task(emit: CpuEmitter, number: Node) -> None:
-        emit.bind_all(dict(zip(rows, unravelled(number, sizes), strict=True)))
+        emit.bind_point(rows, number)
         with Box.of(along).vectors(emit, lanes) as at:
             emit.fill(keys.buffer, keys.at(0, at), key, lanes)
         find_starts(emit, 0, length, bits - _LEADING, _LEADING)
@@ -152,7 +151,7 @@ def by_heap(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
     sizes = [own.extent for own in rows]
 
     def task(emit: CpuEmitter, number: Node) -> None:
-        emit.bind_all(dict(zip(rows, unravelled(number, sizes), strict=True)))
+        emit.bind_point(rows, number)
         heap.begin(emit, THREAD)
         with emit.loop(ceil_div(length - heap.k, lanes), "vector") as turn:
             start = heap.k + turn * lanes

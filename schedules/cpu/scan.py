@@ -18,7 +18,6 @@ from tvmops.ir.graph import (
     times,
     walk,
 )
-from tvmops.ir.indexing import unravelled
 from tvmops.ir.nest import Nest
 from tvmops.runtime.dtypes import BOOL
 from tvmops.schedules.choice import Schedule
@@ -159,7 +158,7 @@ def _running_sum(s: ScanNest, lanes: int) -> Step:
     assert term is not None
 
     def task(emit: CpuEmitter, number: Node) -> None:
-        emit.bind_all(dict(zip(s.others, unravelled(number, sizes), strict=True)))
+        emit.bind_point(s.others, number)
         total = Variable(emit, s.firsts[0])
         zeros = emit.adopt(
             tirx.Broadcast(emit.expr(const(0, term.dtype)), lanes), term.dtype, lanes

@@ -17,7 +17,7 @@ from tvmops.ir.graph import (
     substitute,
     times,
 )
-from tvmops.ir.indexing import linear, unravelled
+from tvmops.ir.indexing import has_unit_step, unravelled
 from tvmops.ir.nest import Nest, Store
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.choice import Schedule
@@ -69,7 +69,7 @@ def by_rows(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
             emit.write(ends, key, place + 1, 1)
 
     def go_to(emit: CpuEmitter, place: Node) -> None:
-        emit.bind_all(dict(zip(sources, unravelled(emit.read(order, place), sizes), strict=True)))
+        emit.bind_point(sources, emit.read(order, place))
 
     def fetch_ahead(emit: CpuEmitter, place: Node, box: Box) -> None:
         """What says where a row is goes first, and then the row."""
@@ -118,7 +118,7 @@ def in_turn(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
     size, sizes = s.number(places)[1], [own.extent for own in s.apart]
     sums = panel("@sums", s.wide, const(1), size + 2 * lanes).part(0, lanes)
     # The terms of a window go to neighbours, a vector at a time.
-    steps = {a: (linear(s.key, a) or [0])[0] is const(1) for a in s.axes if a not in s.apart}
+    steps = {a: has_unit_step(s.key, a) for a in s.axes if a not in s.apart}
     shared = unmasked(s.term)[1].axes  # Its value is worked out once for the other axes.
     terms = Box.of(*sorted(steps, key=lambda own: (steps[own], own not in shared)))
     width = lanes if any(steps.values()) else 1
@@ -129,7 +129,7 @@ def in_turn(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[
     box = Box.of(*own)
 
     def task(emit: CpuEmitter, number: Node) -> None:
-        emit.bind_all(dict(zip(s.apart, unravelled(number, sizes), strict=True)))
+        emit.bind_point(s.apart, number)
         with emit.loop(ceil_div(box.size, lanes)) as vector:
             emit.fill(sums.buffer, sums.at(0, vector * lanes), const(0, s.wide), lanes)
         with terms.vectors(emit, width) if width > 1 else terms.points(emit):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tvmops.ir.graph import Node, ceil_div, const, times
-from tvmops.ir.indexing import unravelled
 from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter
 
 WARP = 32
@@ -30,7 +29,7 @@ def each_point(axes: Sequence[Node], body: Callable[[CudaEmitter], None]) -> Lau
 
     def task(emit: CudaEmitter, number: Node) -> None:
         with emit.when((point := number * threads + THREAD) < times(sizes)):
-            emit.bind_all(dict(zip(axes, unravelled(point, sizes), strict=True)))
+            emit.bind_point(axes, point)
             body(emit)
 
     return Launch(ceil_div(times(sizes), threads), threads, task)

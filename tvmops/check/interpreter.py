@@ -110,9 +110,6 @@ class Interpreter:
         own = estimates.STEP_SHARE * ELEMENT_TOLERANCE[stage.value.dtype] * np.abs(arrays[0])
         return Estimate(arrays[0], arrays[1], arrays[2] + own)
 
-    def _whole(self, root: Node, axes: tuple[Node, ...], known: Mapping[Buffer, Any]) -> Estimate:
-        return self._stage(new_stage(axes, root), known)
-
     def _scanned(self, stage: Stage, known: Mapping[Buffer, Any]) -> Estimate:
         scan, (slot, moment, _) = Scan.of(stage.value), stage.value.data
         ranges = {own: range(self.size(own.extent)) for own in scan.axes}
@@ -144,10 +141,8 @@ class Interpreter:
 
     def _largest(self, stage: Stage, known: Mapping[Buffer, Any]) -> Estimate:
         """An index is in doubt where rounding may swap its element with a neighbour."""
-        found, k = (
-            self._whole(stage.value.args[0], stage.loops, known),
-            self.size(stage.axes[-1].extent),
-        )
+        found = self._stage(new_stage(stage.loops, stage.value.args[0]), known)
+        k = self.size(stage.axes[-1].extent)
         count = found.value.shape[-1]
         order = count - 1 - np.argsort(found.value[..., ::-1], kind="stable")[..., ::-1]
         value, error = (np.take_along_axis(x, order, -1) for x in (found.value, found.error))

@@ -93,6 +93,11 @@ def linear(index: Node, axis: Node) -> tuple[Node, Node] | None:
     return (node_of(step), node_of(rest)) if step else None
 
 
+def has_unit_step(index: Node, axis: Node) -> bool:
+    found = linear(index, axis)
+    return found is not None and found[0] is const(1)
+
+
 def radix_pairs(index: Node) -> Iterator[tuple[Node, Node]]:
     """Yield the axes (outer, inner) that an index has only as `outer * length(inner) + inner`."""
     axes = sorted(index.axes, key=lambda axis: axis.order)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tvmops.ir.axes import rename
@@ -27,14 +28,14 @@ from tvmops.ir.operations import NONZERO, SCATTER
 from tvmops.passes.tables import Family, families, picked
 
 
-def pair_gathers(function: Function) -> set[Node]:
+def pair_gathers(found: Iterable[Family]) -> set[Node]:
     """Return the loads at an index that is computed from a pair, such as a relative bias.
 
     Inverting that index would read a table along its diagonals, and so store it.
     """
     return {
         read
-        for family in families(function)
+        for family in found
         for stage in family.meanings
         for read in stage.loads
         if read.axes >= (pair := set(family.pair_of(stage))) and read.data not in family.tables
@@ -42,19 +43,19 @@ def pair_gathers(function: Function) -> set[Node]:
     }
 
 
-def masks(function: Function) -> dict[Node, Node]:
+def masks(found: Iterable[Family]) -> dict[Node, Node]:
     """Return the tests that mask a table along one axis of its pairs, each with the other axis.
 
     A gradient's sum along that one must keep the test, or its tiles could not be skipped.
     """
-    found = {}
-    for family in families(function):
+    tests = {}
+    for family in found:
         for stage in (stage for stage in family.consumers if stage.kind == "reduce"):
             pair = set(family.pair_of(stage))
             for test in conjuncts(unmasked(stage.value.args[0], identity(stage.value).data)[0]):
                 if len(others := pair - test.axes) == 1:
-                    found[test] = others.pop()
-    return found
+                    tests[test] = others.pop()
+    return tests
 
 
 def shaped_consumers(function: Function) -> Function:

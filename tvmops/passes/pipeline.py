@@ -17,6 +17,7 @@ from tvmops.passes.products import gathered_products
 from tvmops.passes.separate import separated
 from tvmops.passes.simplify import simplified
 from tvmops.passes.split import with_split_axes
+from tvmops.passes.tables import families
 from tvmops.transforms.adjoint import Adjoint
 from tvmops.transforms.vjp import vjp
 
@@ -47,9 +48,8 @@ def _bounds(function: Function, goal: Goal) -> Function:
 
 
 def _vjp(function: Function, goal: Goal) -> Function:
-    return vjp(
-        function, goal.seeds, goal.gradients, goal.real, pair_gathers(function), masks(function)
-    )
+    found = families(function) if goal.gradients else []
+    return vjp(function, goal.seeds, goal.gradients, goal.real, pair_gathers(found), masks(found))
 
 
 def _total(function: Function, goal: Goal) -> Function:

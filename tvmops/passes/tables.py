@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from tvmops.ir.factors import sides, spans
 from tvmops.ir.function import Function, Stage
-from tvmops.ir.graph import FALSE, Buffer, Node, axis, const, walk
-from tvmops.ir.indexing import linear
+from tvmops.ir.graph import FALSE, Buffer, Node, axis, walk
+from tvmops.ir.indexing import has_unit_step
 from tvmops.ir.nest import Pairs
 from tvmops.ir.operations import OPERATIONS
 from tvmops.runtime.signature import GRADIENT
@@ -185,7 +185,7 @@ def picked(family: Family, read: Node) -> int | None:
     for along in reversed(family.pair_of(table)):
         place = table.axes.index(along)
         rest = read.args[:place] + read.args[place + 1 :]
-        steps = {own for at in rest for own in at.axes if (linear(at, own) or [0])[0] is const(1)}
+        steps = {own for at in rest for own in at.axes if has_unit_step(at, own)}
         if all(len(at.axes) == 1 for at in rest) and len(rest) == len(steps) == len(read.axes):
             return place
     return None

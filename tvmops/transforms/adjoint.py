@@ -25,6 +25,11 @@ class Adjoint:
     live: Node
     factors: tuple[Node, ...]
 
+    @staticmethod
+    def of_total(total: Node) -> "Adjoint":
+        """Return the adjoint that is a sum, in which no term may have arrived."""
+        return Adjoint(apply(NONZERO, total), (total,))
+
     def value(self, dtype: str) -> Node:
         return select(self.live, product(self.factors, dtype), 0)
 
@@ -43,8 +48,9 @@ class Adjoint:
         result = self
         for along in reversed(in_memory_order(list(axes), self.value(dtype))):
             live, inner = split_test(result.live, along)
-            for test in conjuncts(live) if masks else ():
-                inner &= test if masks and masks.get(test) is along else TRUE
+            for test in conjuncts(live):
+                if masks and masks.get(test) is along:
+                    inner &= test
             varying = [factor for factor in result.factors if along in factor.axes]
             total = reduce("sum", Adjoint(inner, tuple(varying)).value(dtype), along)
             # Perhaps there was no term, or none was live.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tvmops.ir.cutting import Holder
 from tvmops.ir.graph import Node, apply, const, select, walk
-from tvmops.ir.operations import NONZERO, STOP
+from tvmops.ir.operations import STOP
 from tvmops.ir.scans import Scan, carries
 from tvmops.transforms.adjoint import Adjoint, added
 
@@ -33,7 +33,7 @@ class Unrolled:
         later = carries(scan.axes, [scan.carries[slot].dtype for slot in floats])
         arriving: dict[Node, list[Adjoint]] = defaultdict(list)
         for slot, carry in zip(floats, later, strict=True):
-            arriving[self.steps[slot]].append(_adjoint(given[slot] + carry))
+            arriving[self.steps[slot]].append(Adjoint.of_total(given[slot] + carry))
         before = [self._before[slot] for slot in floats]
         nodes, carried = walk(self.steps, before), set(before)
         for node in nodes:
@@ -52,9 +52,5 @@ class Unrolled:
         for place, slot in enumerate(floats):
             yield (
                 self.steps[slot],
-                _adjoint(given[slot] + self._hold(back.node(place, "before"), "d_state")),
+                Adjoint.of_total(given[slot] + self._hold(back.node(place, "before"), "d_state")),
             )
-
-
-def _adjoint(total: Node) -> Adjoint:
-    return Adjoint(apply(NONZERO, total), (total,))

@@ -30,7 +30,7 @@ from tvmops.ir.graph import (
     walk,
 )
 from tvmops.ir.indexing import QUOTIENTS, REMAINDERS, canonical, length, linear, radix_pairs
-from tvmops.ir.operations import NONZERO, SCATTER
+from tvmops.ir.operations import SCATTER
 from tvmops.ir.ranges import impossible
 from tvmops.transforms.adjoint import Adjoint
 
@@ -81,8 +81,7 @@ def by_scatter(
     value = intern(SCATTER, term.dtype, (term, *read.args))
     buffer = Buffer("stage", term.dtype, read.data.shape, temporary=True)
     hold.stages.append(Stage(buffer, tuple(in_memory_order(read.axes, read)), value))
-    total = load(buffer, targets, dtype)
-    return Adjoint(apply(NONZERO, total), (total,))
+    return Adjoint.of_total(load(buffer, targets, dtype))
 
 
 @dataclass

@@ -88,7 +88,9 @@ class _Sweep:
             if stage.kind == "scan":
                 scan = Scan.of(stage.value)
                 self._states[scan].append(stage)
-                roots = self._unrolled.setdefault(scan, Unrolled(scan, self.hold)).steps
+                if scan not in self._unrolled:
+                    self._unrolled[scan] = Unrolled(scan, self.hold)
+                roots = self._unrolled[scan].steps
             seen.update(nodes := walk(roots, seen))
             self._nodes[stage] = nodes
             for node in filter(self._moves, nodes):
