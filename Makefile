@@ -5,6 +5,7 @@ BUNDLE := build/kernels
 # `make gpu-kit BUNDLE=DIR` packs that bundle as it is. Otherwise it builds one.
 GIVEN_BUNDLE := $(if $(filter command line,$(origin BUNDLE)),$(BUNDLE))
 KIT_BUNDLE := $(or $(GIVEN_BUNDLE),build/kit-kernels)
+KIT_CHIP ?= sm_90
 LOSS := softmax_with_cross_entropy
 DECLARED := rms_norm focal_loss distillation gelu cross_entropy
 STAGED := add_norm swiglu rope stencil group_norm adamw
@@ -68,7 +69,8 @@ perplexity: .venv/dev.installed .venv/examples.installed
 
 gpu-kit: .venv/base.installed
 	$(if $(GIVEN_BUNDLE),,$(BIN)/tvmops build -o $(KIT_BUNDLE) --target cpu --target cuda)
-	$(BIN)/python gpu_kit/pack.py "$(KIT_BUNDLE)" $(if $(KIT_PYTHON),--python $(KIT_PYTHON))
+	$(BIN)/python benchmarks/prebuilt.py build build/kit-prebuilt --chip $(KIT_CHIP)
+	$(BIN)/python gpu_kit/pack.py "$(KIT_BUNDLE)" --prebuilt build/kit-prebuilt $(if $(KIT_PYTHON),--python $(KIT_PYTHON))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -7,9 +7,8 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from tvm import te
-
 import tvmops
+from tvmops import te
 from tvmops.frontend import sources
 from tvmops.frontend.declaration import UserOperator, part
 from tvmops.frontend.parameters import signature_of

@@ -1,45 +1,18 @@
 """Times the gallery: the value and all gradients through autograd, beside each PyTorch twin.
 
-python benchmarks/gallery.py [--compile] [--plot docs/gallery.png] [NAME...]
+python benchmarks/gallery.py [--device cuda] [--compile] [--plot docs/gallery.png] [NAME...]
 """
 
 import argparse
-import functools
 import os
 import statistics
-import time
 
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch's best case. It reads this as it loads.
 
 import numpy as np
 import torch
 from gallery_sizes import LOOPING, RANDOM, SIZES, inputs_of, operator_of, twin_of
-
-from tvmops.bench.agreement import difference
-
-ROUNDS, TURN = 5, 0.1
-TOLERANCE = 5e-3  # As in `tvmops bench`.
-
-
-def step_of(function, arrays):
-    tensors = {n: torch.tensor(a, requires_grad=a.dtype.kind == "f") for n, a in arrays.items()}
-    varied = [tensor for tensor in tensors.values() if tensor.requires_grad]
-
-    @functools.cache
-    def upstream(shape):
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-    def step():
-        returned = function(**tensors)
-        values = returned if isinstance(returned, tuple) else (returned,)
-        floats = [value for value in values if value.requires_grad]
-        for tensor in varied:
-            tensor.grad = None
-        # `autograd.grad` might return a view of an upstream, and leave the work to its caller.
-        torch.autograd.backward(floats, [upstream(value.shape) for value in floats])
-        return *values, *(tensor.grad for tensor in varied if floats)
-
-    return step
+from twins import Run
 
 
 def jax_step_of(operator, arrays):
@@ -57,30 +30,18 @@ def jax_step_of(operator, arrays):
     return lambda: jax.block_until_ready(step(given, upstream))
 
 
-def seconds(step):
-    times, end = [], time.perf_counter() + TURN
-    step()
-    while (start := time.perf_counter()) < end or not times:
-        step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def measured(entry, compiles):
+def measured(run, entry, compiles):
     operator = operator_of(entry)
     arrays, twin = inputs_of(operator, *SIZES[entry]), twin_of(operator, torch)
-    steps = {"tvmops": step_of(operator, arrays), "eager": step_of(twin, arrays)}
-    ours, theirs = ([x.detach().numpy() for x in step()] for step in steps.values())
-    if entry not in RANDOM and (apart := difference(theirs, ours, False, "float32")) > TOLERANCE:
-        raise SystemExit(f"{entry}: the results differ by {apart:.1e}.")
+    peers = {"eager": twin}
     # A twin that loops in Python would be unrolled, and take hours to compile.
     if compiles and entry not in LOOPING:
         torch.compiler.reset()
-        steps["compiled"] = step_of(torch.compile(twin, dynamic=False), arrays)
-    if "jax" in operator._parts:
-        steps["jax"] = jax_step_of(operator, arrays)
-    rounds = [{name: seconds(step) for name, step in steps.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in steps}
+        peers["compiled"] = torch.compile(twin, dynamic=False)
+    has_jax = "jax" in operator._parts and run.device == "cpu" and not run.bundle
+    others = {"jax": jax_step_of(operator, arrays)} if has_jax else {}
+    name = entry.partition(":")[2]
+    return run.compare(name, operator, arrays, peers, agrees=entry not in RANDOM, others=others)
 
 
 def draw(results, path):
@@ -104,22 +65,19 @@ def draw(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*")
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
     parser.add_argument("--plot")
-    given, results = parser.parse_args(), {}
+    given, run = Run.parsed(parser, [entry.partition(":")[2] for entry in SIZES])
     np.empty(31 << 20, np.uint8)  # Freeing it makes malloc keep memory, as in a long program.
-    for entry in SIZES:
-        if (name := entry.partition(":")[2]) in (given.names or [name]):
-            times = results[name] = measured(entry, given.compile)
-            peers = (f"{t / times['tvmops']:5.2f}x {n}" for n, t in times.items() if n != "tvmops")
-            print(f"{name:20} {times['tvmops'] * 1e3:7.2f} ms", *peers, flush=True)
+    entries = {entry.partition(":")[2]: entry for entry in SIZES}
+    results = {name: measured(run, entries[name], given.compile) for name in given.names or entries}
     for peer in "eager", "compiled":
         if ratios := [t[peer] / t["tvmops"] for t in results.values() if peer in t]:
             mean = statistics.geometric_mean(ratios)
-            print(f"Against {peer}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
+            run.say(f"Against {peer}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
     if given.plot:
         draw(results, given.plot)
+    run.end()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+import tvmops
 from tvmops.check.samples import make_inputs
+from tvmops.codegen import toolchain
 from tvmops.frontend import sources
 from tvmops.runtime.options import check_options
 
@@ -48,6 +50,11 @@ SIZES = {
 }
 RANDOM = ("norms:dropout_add_norm",)  # Their twins draw other numbers.
 LOOPING = ("scans:gated_recurrence", "scans:selective_scan", "scans:advantages")
+
+
+def without_tvm():
+    """Let files of declarations be read for their twins and inputs, where TVM is not installed."""
+    tvmops.te = toolchain.te
 
 
 def operator_of(entry):

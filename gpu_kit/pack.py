@@ -1,4 +1,4 @@
-"""Packs the GPU kit: a bundle, wheels, tests, a benchmark, and the script that runs them."""
+"""Packs the GPU kit: bundles, wheels, tests, benchmarks, and the script that runs them."""
 
 import argparse
 import json
@@ -45,9 +45,9 @@ def copy_bundle(bundle: Path, to: Path) -> None:
 
 
 def copy_benchmark(to: Path) -> None:
-    to.mkdir()
-    for file in ROOT.glob("benchmarks/training*.py"):
-        shutil.copy(file, to)
+    """The examples have the PyTorch twins."""
+    shutil.copytree(ROOT / "benchmarks", to, ignore=_NO_CACHES)
+    shutil.copytree(ROOT / "examples", to.with_name("examples"), ignore=_NO_CACHES)
 
 
 def copy_scripts(to: Path) -> None:
@@ -91,6 +91,7 @@ def archive(kit: Path, output: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path, help="a bundle with CPU and CUDA modules")
+    parser.add_argument("--prebuilt", type=Path, help="a folder from benchmarks/prebuilt.py")
     parser.add_argument(
         "--python", default=".".join(platform.python_version_tuple()[:2]), help="the host's version"
     )
@@ -104,6 +105,8 @@ def main() -> None:
             copy_bundle(args.bundle, kit / "bundle")
         except Error as error:
             sys.exit(str(error))
+        if args.prebuilt:
+            shutil.copytree(args.prebuilt, kit / "prebuilt")
         collect_wheels(args.python, kit / "wheels")
         shutil.copytree(ROOT / "tests/gpu", kit / "tests", ignore=_NO_CACHES)
         copy_benchmark(kit / "benchmarks")

@@ -26,7 +26,19 @@ from typing import Any
 KIT = Path(__file__).resolve().parent
 SANITIZERS = ("memcheck", "racecheck")
 # The most telling come first, since a run may not have the time for all.
-STEPS = ("info", "tests", "check", "bench", "memcheck", "training", "racecheck")
+STEPS = (
+    "info",
+    "tensor_cores",
+    "tests",
+    "bench",
+    "tune",
+    "gallery",
+    "check",
+    "memcheck",
+    "training",
+    "racecheck",
+)
+PREBUILT = ("tensor_cores", "tune", "gallery")
 UNFINISHED = ("pending", "running", "stopped")
 BUDGET_SECONDS = 540  # Leaves a minute to spare on a host that allows a command ten.
 TICK_SECONDS = 0.05
@@ -77,8 +89,10 @@ def commands(args: argparse.Namespace) -> dict[str, list[str] | str]:
         "bench": [*tvmops, "bench", *timed, *where, *work],
         "training": [sys.executable, str(KIT / "benchmarks/training.py"), *where],
     }
+    for name in PREBUILT:
+        steps[name] = _prebuilt(name, args)
     if not importlib.util.find_spec("torch"):
-        steps["training"] = "PyTorch is not installed."
+        steps |= dict.fromkeys(("tensor_cores", "gallery", "training"), "PyTorch is not installed.")
     sanitizer = find_sanitizer()
     for tool in SANITIZERS:
         if args.device != "cuda":
@@ -86,10 +100,21 @@ def commands(args: argparse.Namespace) -> dict[str, list[str] | str]:
         elif not sanitizer:
             steps[tool] = "compute-sanitizer was not found."
         else:  # These tests allocate each array alone, so no pool hides an access out of bounds.
-            tests = [*pytest, str(KIT / "tests/test_plain_arrays.py")]
+            tests = [*pytest, *(str(KIT / f"tests/test_{n}.py") for n in ("tiles", "plain_arrays"))]
             steps[tool] = [sanitizer, "--tool", tool, "--error-exitcode", "1", *tests]
     chosen = set(args.only or STEPS) - set(args.skip)
     return {name: steps[name] if name in chosen else "It was not chosen." for name in STEPS}
+
+
+def _prebuilt(name: str, args: argparse.Namespace) -> list[str] | str:
+    folder = KIT / "prebuilt"
+    if args.device != "cuda" or not folder.is_dir():
+        return "It needs --device cuda, and a kit that `make gpu-kit` has packed."
+    if name == "tune":
+        logs = args.report.with_name("tuning_logs")
+        return [sys.executable, str(KIT / "benchmarks/prebuilt.py"), "tune", str(folder), str(logs)]
+    where = ["--device", "cuda", "--bundle", str(folder / "bundle"), "--json"]
+    return [sys.executable, str(KIT / f"benchmarks/{name}.py"), *where]
 
 
 def execute(command: list[str], environment: dict[str, str], limit: Limit) -> Record:
@@ -177,7 +202,7 @@ def highlights(name: str, step: Record) -> list[str]:
         return lines[-LINES_SHOWN:]
     if name == "info":
         return [line for line in step.get("result", {}).get("missing", []) if "GPU" in line]
-    return lines[-1:] if name == "tests" else []
+    return lines[-1:] if name in ("tests", "gallery") else lines if name in PREBUILT else []
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -13,6 +13,7 @@ import numpy as np
 from tvm import tirx
 
 from tvmops.ir.graph import (
+    FALSE,
     TRUE,
     Node,
     Operand,
@@ -293,14 +294,16 @@ class Emitter(ABC):
         self.blocks[-1].statements += block.statements
 
     @contextmanager
-    def loop(self, count: Operand, name: str = "i", unrolled: bool = False) -> Iterator[Node]:
-        """Repeat the body, and yield the counter."""
+    def loop(self, count: Operand, name: str = "i", unrolled: bool | None = None) -> Iterator[Node]:
+        """Repeat the body, and yield the counter. Unless told, the back end may unroll it."""
         extent = self.expr(count)
         counter = tirx.Var(name, dtype := str(extent.ty.dtype))
         with self._block() as block:
             yield self.adopt(counter, dtype)
         kind = tirx.ForKind.UNROLLED if unrolled else tirx.ForKind.SERIAL
-        self.add(tirx.For(counter, tirx.IntImm(dtype, 0), extent, kind, sequence(block.statements)))
+        notes = {"disable_unroll": True} if unrolled is False else None
+        first, body = tirx.IntImm(dtype, 0), sequence(block.statements)
+        self.add(tirx.For(counter, first, extent, kind, body, annotations=notes))
 
     @contextmanager
     def stride(self, first: Node, end: Node, step: Node) -> Iterator[tuple[Node, Node]]:
@@ -334,7 +337,8 @@ class Emitter(ABC):
         test = self.expr(condition)
         with self._block(conditional=True) as block:
             yield
-        self.add(tirx.IfThenElse(test, sequence(block.statements), None))
+        if condition is not FALSE:
+            self.add(tirx.IfThenElse(test, sequence(block.statements), None))
 
 
 @dataclass(frozen=True)

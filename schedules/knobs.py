@@ -57,6 +57,19 @@ CUDA: Space = {
         "block": (32, 64, 128, 256, 512),
         "resident": _SWITCH,
     },
+    # These are for 16 bits. A rule shrinks a tile that its registers cannot hold.
+    "product": {
+        "rows": (64, 128, 256),
+        "columns": (64, 128, 256),
+        "depth": (32, 64),  # The terms in a stage of the pipeline.
+        "warps": (4, 8),
+        "stages": (2, 3, 4, 5),
+    },
+    "chain": {
+        "rows": (64, 128),  # Outer points in a block.
+        "columns": (32, 64, 128),  # Inner points in a tile.
+        "warps": (2, 4, 8),
+    },
 }
 
 

@@ -3,6 +3,7 @@
 import itertools
 
 from tvmops.ir.graph import TRUE, Buffer, Node, const, in_range, intern
+from tvmops.ir.indexing import has_unit_step
 from tvmops.runtime.dtypes import INDEX
 
 # (index, run, jump, ...): what a `Stride`'s jumps add. Where all are 0, it takes no division.
@@ -52,3 +53,11 @@ def in_bounds(buffer: Buffer, indices: tuple[Node, ...]) -> Node:
     for at, size in zip(indices, buffer.shape, strict=True):
         inside &= TRUE if buffer.scratch else in_range(at, size)
     return inside
+
+
+def runs_along(read: Node, axis: Node) -> bool:
+    """Tell whether a load takes neighbours in a row at neighbouring points of an axis."""
+    if axis not in read.axes or (read.data.strides and read.data.strides[-1].jumps):
+        return False
+    *leading, last = read.args
+    return all(axis not in index.axes for index in leading) and has_unit_step(last, axis)

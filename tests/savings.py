@@ -38,7 +38,7 @@ def precompile_headers(folder):
     With `folder` in CPLUS_INCLUDE_PATH, g++ reads the result in place of a file's first header,
     provided that the flags are the same. If not, it is sent on to the real header.
     """
-    headers = re.findall(r"#include <(.*)>", emulator._HEADER.read_text())
+    headers = re.findall(r"#include <(.*)>", emulator.HEADER)
     result = folder / f"{headers[0]}.gch"
     with filelock.FileLock(folder / "lock"):
         if shutil.which("g++") and not result.exists():

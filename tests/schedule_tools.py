@@ -1,7 +1,9 @@
 """Compiles with chosen rules and vector widths, and runs programs that no operator declares."""
 
+import io
 import struct
 import tempfile
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from tvmops.ir.program import Program
 from tvmops.runtime.arrays import address
 from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.cuda.gpu import Code
+from tvmops.runtime.cuda.kernel import BINARY, DESCRIPTION, SOURCE, CudaKernel
 from tvmops.runtime.cuda.launches import SHARED_LIMIT, WORKSPACE
 from tvmops.runtime.library import CpuKernel, open_library
 from tvmops.runtime.operator import Operator
@@ -20,6 +23,7 @@ from tvmops.runtime.processor import runnable_levels
 from tvmops.runtime.threads import get_num_threads, openmp
 from tvmops.schedules.choice import choose
 from tvmops.schedules.cpu import RULES, kernel
+from tvmops.schedules.knobs import Knobs
 
 
 def only(**rules):
@@ -87,3 +91,24 @@ class Scheduled(Operator):
             served = variant.compiled(self._signature, traced.spec)
             self._kernels[variant] = compile_program(traced, *self._how, served)
         return self._kernels[variant]
+
+
+class ScheduledForCuda(Operator):
+    """An operator compiled with some settings, whose source may be `edited`."""
+
+    def __init__(self, declared, settings=None, edited=lambda source: source):
+        super().__init__(declared._signature)
+        self._declared, self._knobs, self._edited = declared, Knobs(settings or {}), edited
+        self._modules = {}
+
+    def _kernel(self, variant, extent, gpu):
+        traced = self._declared._program(variant, waits=False)
+        if variant not in self._modules:
+            source, description = cuda_codegen.source(traced, self._knobs)
+            parts = {SOURCE: self._edited(source), DESCRIPTION: description.to_json(), BINARY: ""}
+            with zipfile.ZipFile(module := io.BytesIO(), "w") as archive:
+                for suffix, text in parts.items():
+                    archive.writestr(f"kernel{suffix}", text)
+            self._modules[variant] = module.getvalue()
+        served = variant.compiled(self._signature, traced.spec)
+        return CudaKernel(self._modules[variant], "kernel", served, gpu)

@@ -80,7 +80,7 @@ def named(steps, status):
 
 def test_each_step_is_recorded(kit):
     passed, steps = run(kit, "--device", "cpu", "--shape", "6x7", "--skip", "info")
-    assert passed and named(steps, "passed") == ["install", "tests", "check", "bench"]
+    assert passed and named(steps, "passed") == ["install", "tests", "bench", "check"]
     assert all(step["seconds"] >= 0 for step in steps.values())
     assert {"cpu", "--shape=6x7"} <= set(steps["bench"]["result"]["arguments"])
     assert steps["tests"]["result"]["device"] == "cpu"
@@ -88,13 +88,13 @@ def test_each_step_is_recorded(kit):
 
 def test_steps_can_be_chosen(kit):
     passed, steps = run(kit, "--only", "bench", "--only", "check")
-    assert passed and named(steps, "passed") == ["install", "check", "bench"]
+    assert passed and named(steps, "passed") == ["install", "bench", "check"]
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize("number", [*POLITE, signal.SIGKILL])
 def test_a_killed_run_leaves_a_report_and_no_process(kit, number, send):
-    process = start(kit, HANG="check")
+    process = start(kit, HANG="bench")
     started = hung_processes(kit)
     assert all(map(is_running, started))
     send(process.pid, number)
@@ -103,12 +103,12 @@ def test_a_killed_run_leaves_a_report_and_no_process(kit, number, send):
     report, steps = read_report(kit)
     assert not report["finished"] and not report["passed"]
     assert named(steps, "passed") == ["install", "info", "tests"]
-    assert steps["bench"]["status"] == "pending"
+    assert steps["check"]["status"] == "pending"
     if number == signal.SIGKILL:
-        assert steps["check"]["status"] == "running"
+        assert steps["bench"]["status"] == "running"
     else:
-        assert steps["check"]["status"] == "stopped" and "half way" in steps["check"]["output"]
-        assert number.name in steps["check"]["output"] and not list(kit.glob("tvmops-kit-*"))
+        assert steps["bench"]["status"] == "stopped" and "half way" in steps["bench"]["output"]
+        assert number.name in steps["bench"]["output"] and not list(kit.glob("tvmops-kit-*"))
 
 
 def test_a_run_ends_within_its_budget_and_names_the_rest(kit, capfd):
@@ -116,7 +116,7 @@ def test_a_run_ends_within_its_budget_and_names_the_rest(kit, capfd):
     assert not any(map(is_running, hung_processes(kit)))
     report, steps = read_report(kit)
     assert not report["finished"] and named(steps, "stopped") == ["info"]
-    assert "--only info --only tests --only check --only bench\n" in capfd.readouterr().out
+    assert "--only info --only tests --only bench --only check\n" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("report", ["absent/report.json", "pipe"])
@@ -152,6 +152,24 @@ def test_the_training_benchmark_runs_where_pytorch_is_installed(kit):
     (kit / "torch.py").touch()
     passed, steps = run(kit)
     assert passed and {"cuda", str(kit / "bundle")} <= set(steps["training"]["result"]["arguments"])
+
+
+def test_the_prebuilt_steps_come_early_and_tuning_logs_go_beside_the_report(kit):
+    for folder in "prebuilt", "benchmarks":
+        (kit / folder).mkdir()
+    for name in "tensor_cores", "gallery", "prebuilt", "training":
+        (kit / f"benchmarks/{name}.py").write_text(STAND_IN)
+    (kit / "torch.py").touch()
+    passed, steps = run(kit)
+    assert passed and named(steps, "passed")[2:7] == [
+        "tensor_cores",
+        "tests",
+        "bench",
+        "tune",
+        "gallery",
+    ]
+    assert steps["tune"]["result"]["arguments"][-1] == str(kit / "tuning_logs")
+    assert str(kit / "prebuilt/bundle") in steps["gallery"]["result"]["arguments"]
 
 
 def test_another_python_is_refused_with_the_remedy(kit):

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from tvmops.ir.graph import TRUE, walk
 from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.cuda.schedule import WARP, Launch
+from tvmops.schedules.cuda.emitter import WARP
+from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.segments import SEGMENT, Segments
 from tvmops.schedules.rows import as_rows
 

@@ -1,26 +1,45 @@
 """CUDA's side of emitting: parameters, memory, and the primitives of codegen/device.h."""
 
 import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tvm import tirx
 
-from tvmops.ir.graph import TRUE, Buffer, Node, apply, cast, const, intern, maximum, minimum
+from tvmops.ir.graph import (
+    TRUE,
+    Buffer,
+    Node,
+    Operand,
+    apply,
+    cast,
+    const,
+    intern,
+    maximum,
+    minimum,
+    select,
+    walk,
+)
 from tvmops.ir.nest import Store
-from tvmops.ir.operations import MATH
-from tvmops.runtime.dtypes import INDEX
+from tvmops.ir.operations import MATH, MAX_SHIFTED
+from tvmops.runtime.dtypes import HALVES, INDEX
 from tvmops.schedules.composite import COMPOSITE
-from tvmops.schedules.emitter import Emitter, Value
+from tvmops.schedules.emitter import Emitter, Value, Variable
 from tvmops.schedules.memory import address_of, in_bounds, offset
 from tvmops.schedules.rounding import toward_16_bits
 from tvmops.schedules.tir import flat_buffer, pointer_type
 
 THREAD, THREADS, BLOCK = (intern("position", INDEX, (), n) for n in ("thread", "threads", "block"))
-_FUNCTIONS = set(MATH) - COMPOSITE.keys()
+WARP = 32
+WORD_BYTES = 16  # The widest access.
+SMALL = "int32"  # Counting within a tile in 32 bits saves both registers and instructions.
+OWN = cast(THREAD, SMALL)
+LANE, OWN_WARP = OWN & (WARP - 1), OWN // WARP
+_FUNCTIONS = {*MATH, "fma"} - COMPOSITE.keys()
 _STORAGE = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
-_HALVES = ("float16", "bfloat16")
 # What a read out of range gives. Other types give 0.
-_MISSING = {INDEX: -1, "float32": math.nan, "float64": math.nan, **dict.fromkeys(_HALVES, 0x7FFF)}
+_MISSING = {INDEX: -1, "float32": math.nan, "float64": math.nan, **dict.fromkeys(HALVES, 0x7FFF)}
 
 
 def on_host(node: Node) -> Node:
@@ -28,18 +47,22 @@ def on_host(node: Node) -> Node:
     return node if node.op == "const" else intern("host", node.dtype, (), node)
 
 
+def small(value: Operand) -> Node:
+    return cast(value, SMALL) if isinstance(value, Node) else const(value, SMALL)
+
+
 def storage(buffer: Buffer) -> str:
     return _STORAGE.get(buffer.dtype, buffer.dtype)
 
 
 def widened(stored: Node, buffer: Buffer, dtype: str) -> Node:
-    if buffer.dtype in _HALVES:
+    if buffer.dtype in HALVES:
         stored = primitive(f"from_{buffer.dtype}", "float32", stored)
     return cast(stored, dtype)
 
 
 def narrowed(value: Node, buffer: Buffer) -> Node:
-    if buffer.dtype in _HALVES:
+    if buffer.dtype in HALVES:
         return primitive(f"to_{buffer.dtype}", "uint16", toward_16_bits(value))
     return cast(value, storage(buffer))
 
@@ -55,6 +78,7 @@ class CudaEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.parameters: dict[Node, Any] = {}
+        self.flushes = False  # Whether a softmax's weight may be 0 where it would be subnormal.
         self._views: dict[Buffer, Any] = {}
         self._steps: dict[Node, tuple[Any, Node, Node]] = {}
 
@@ -71,6 +95,42 @@ class CudaEmitter(Emitter):
     def do(self, name: str, *args: Any) -> None:
         self.add(tirx.Evaluate(self.call(name, *args)))
 
+    def ask(self, name: str, dtype: str, *args: Any) -> Node:
+        """Call a function of device.h here and now, and return its value."""
+        return self.adopt(self.call(name, *args, dtype=dtype), dtype)
+
+    def unrolled(self, count: int) -> AbstractContextManager[Node]:
+        """A loop whose counter may index registers."""
+        return self.loop(small(count), unrolled=True)
+
+    def rolled(self, count: Operand) -> AbstractContextManager[Node]:
+        return self.loop(count if isinstance(count, Node) else small(count), unrolled=False)
+
+    def forget(self, *indices: Node) -> None:
+        """Have the addresses that follow from these indices worked out again, from here on.
+
+        A compiler would move them out of the loop, and spill the registers that then hold them.
+        """
+        same = {index: self.ask("opaque", INDEX, index) for index in indices}
+        derived = {THREAD, *indices}
+        for node in walk(node for block in self.blocks for node in block.values):
+            derived |= set() if derived.isdisjoint(node.args) or "float" in node.dtype else {node}
+        for block in self.blocks:
+            kept = (
+                (n, value) for n, value in block.values.items() if n not in derived or n in indices
+            )
+            block.values = dict(kept)
+        self.bind_all(same | {THREAD: self.ask("thread_again", INDEX)})
+
+    def hoist(self, roots: Iterable[Node], bound: Iterable[Node]) -> None:
+        """Work out now what varies along no other axes, since no value leaves a condition later."""
+        axes, waiting = set(bound), set[Node]()
+        for node in walk(roots, self):
+            if node.is_reduction or not waiting.isdisjoint(node.args) or node.op == "axis":
+                waiting.add(node)
+            elif node.axes and node.axes <= axes:
+                self.value(node)
+
     def name(self, expr: Any, dtype: str, lanes: int, name: str) -> tuple[list[Any], Any]:
         variable = tirx.Var(f"{name}_", dtype)
         return [tirx.Bind(variable, expr)], variable
@@ -79,6 +139,8 @@ class CudaEmitter(Emitter):
         if node.op == "rounded":
             narrow = Buffer("rounded", node.data, ())
             return widened(narrowed(node.args[0], narrow), narrow, node.dtype)
+        if self.flushes and node.op == "exp" and node.args[0].op == MAX_SHIFTED:
+            return primitive("normal_exp", node.dtype, *node.args)
         if node.op in _FUNCTIONS or (node.op in ("max", "min") and "float" in node.dtype):
             return primitive(node.op, node.dtype, *node.args)
         if node.op == "load":
@@ -133,15 +195,67 @@ class CudaEmitter(Emitter):
         return on_host(apply("ne", address_of(buffer), 0))
 
     def pointer(self, buffer: Buffer, indices: tuple[Node, ...]) -> Any:
-        place = self.expr(offset(buffer, indices, self.inner))
-        return tirx.address_of(tirx.BufferLoad(self.view(buffer), [place]))
+        return self.pointer_at(buffer, offset(buffer, indices, self.inner))
 
-    def view(self, buffer: Buffer) -> Any:
+    def pointer_at(self, buffer: Buffer, place: Node) -> Any:
+        return tirx.address_of(tirx.BufferLoad(self.view(buffer), [self.expr(place)]))
+
+    def view(self, buffer: Buffer, address: Node | None = None) -> Any:
+        """The first use of a buffer may give it an `address`, which the host works out."""
         buffer = buffer.memory
         if buffer not in self._views:
             name, dtype = buffer.name.lstrip("@"), storage(buffer)
             pointer = tirx.Var(f"{name}_data", pointer_type(dtype))
-            self.parameters[address_of(buffer)] = pointer
+            self.parameters[address_of(buffer) if address is None else address] = pointer
             self._views[buffer] = flat_buffer(f"{name}_array", dtype)
             self.blocks[0].statements.append(tirx.DeclBuffer(self._views[buffer], data=pointer))
         return self._views[buffer]
+
+
+class Registers:
+    """A thread's array. Once loops are unrolled, each index must be a constant."""
+
+    def __init__(
+        self,
+        emit: CudaEmitter,
+        dtype: str,
+        count: int,
+        initial: Operand | None = None,
+        name: str = "held",
+    ) -> None:
+        self._emit, self.dtype, self.count = emit, dtype, count
+        self._buffer = flat_buffer(name, dtype, count, WORD_BYTES, "local")
+        emit.add(tirx.AllocBuffer(self._buffer))
+        if initial is not None:
+            self.fill(initial)
+
+    def __getitem__(self, index: Operand) -> Node:
+        return self._emit.adopt(self._element(index), self.dtype)
+
+    def __setitem__(self, index: Operand, value: Operand) -> None:
+        value = cast(value, self.dtype) if isinstance(value, Node) else const(value, self.dtype)
+        place = self._emit.expr(small(index))
+        self._emit.add(tirx.BufferStore(self._buffer, self._emit.expr(value), [place]))
+
+    def pointer(self, index: Operand = 0) -> Any:
+        return tirx.address_of(self._element(index))
+
+    def fill(self, value: Operand) -> None:
+        with self._emit.unrolled(self.count) as index:
+            self[index] = value
+
+    def pick(self, index: Node, first: Operand = 0, count: int | None = None) -> Node:
+        """Read at `first + index`, where only `first` is a constant, by a test of each place."""
+        found = Variable(self._emit, self[first])
+        with self._emit.unrolled(count or self.count) as place:
+            found.set(select(place.equals(index), self[place + first], found.get()))
+        return found.get()
+
+    def put(self, index: Node, value: Node) -> None:
+        """Write at an index that is no constant."""
+        self._emit.value(value)
+        with self._emit.unrolled(self.count) as place:
+            self[place] = select(place.equals(index), value, self[place])
+
+    def _element(self, index: Operand) -> Any:
+        return tirx.BufferLoad(self._buffer, [self._emit.expr(small(index))])

@@ -5,8 +5,8 @@ from functools import partial
 
 from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.cuda.emitter import CudaEmitter
-from tvmops.schedules.cuda.schedule import WARP, Launch
+from tvmops.schedules.cuda.emitter import WARP, CudaEmitter
+from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.segments import Segments
 from tvmops.schedules.online import groups
 from tvmops.schedules.rows import as_rows

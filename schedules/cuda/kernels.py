@@ -6,13 +6,15 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvmops.ir.graph import Node, argument, rewriter, select
+from tvmops.ir.graph import Node, argument, rewriter, select, walk
 from tvmops.ir.program import formulas
 from tvmops.passes.memory import Workspace
 from tvmops.runtime.cuda.launches import WORKSPACE, Description, KernelLaunch
 from tvmops.schedules.choice import Choice, residual_addresses
 from tvmops.schedules.cuda.emitter import BLOCK, CudaEmitter
 from tvmops.schedules.cuda.schedule import Launch
+
+BOUND = "most_threads"  # An attribute of each function.
 
 
 def kernels(
@@ -28,9 +30,9 @@ def kernels(
             choice.step.body(emit, BLOCK)
             functions[name] = tirx.PrimFunc(
                 list(emit.parameters.values()), emit.body(), ir.PrimType("void")
-            )
+            ).with_attr(BOUND, choice.step.most_threads)
             emitted[choice.step] = name, list(emit.parameters)
-        for node in emitted[choice.step][1]:
+        for node in walk(emitted[choice.step][1]):
             if (
                 node.op == "address"
                 and node.data.temporary

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from tvm import tirx
-
 from tvmops.ir.graph import (
     TRUE,
     Buffer,
@@ -25,14 +23,16 @@ from tvmops.ir.graph import (
     substitute,
     walk,
 )
-from tvmops.ir.indexing import linear
 from tvmops.ir.nest import Store
 from tvmops.ir.ranges import impossible
 from tvmops.runtime.dtypes import INDEX, item_size
 from tvmops.schedules.cuda.emitter import (
+    SMALL,
     THREAD,
     THREADS,
+    WORD_BYTES,
     CudaEmitter,
+    Registers,
     narrowed,
     on_host,
     storage,
@@ -40,10 +40,8 @@ from tvmops.schedules.cuda.emitter import (
 )
 from tvmops.schedules.cuda.fold import Fold
 from tvmops.schedules.cuda.thread_group import ThreadGroup
-from tvmops.schedules.memory import in_bounds
-from tvmops.schedules.tir import flat_buffer
+from tvmops.schedules.memory import in_bounds, runs_along
 
-WORD_BYTES = 16
 TILE_BYTES = 64  # What a thread has in flight at once: enough to hide the memory's latency.
 TILE_ELEMENTS = 16  # With more, a plain loss needs over 64 registers, and two blocks no longer fit.
 LONGEST_STRETCH = 1 << 30  # Of adjacent elements.
@@ -64,13 +62,9 @@ class AccessPlan:
         return [read for read in loads(store.value for store in self.stores) if self._streams(read)]
 
     def _streams(self, read: Node) -> bool:
-        buffer, column = read.data, self.axes[-1]
-        if read.axes != set(self.axes) or (buffer.strides and buffer.strides[-1].jumps):
+        if read.axes != set(self.axes) or not runs_along(read, self.axes[-1]):
             return False
-        *leading, last = read.args
-        along = linear(last, column) if all(column not in i.axes for i in leading) else None
-        inside = in_bounds(buffer, read.args)
-        return bool(along and along[0] is const(1)) and (inside is TRUE or impossible(~inside))
+        return (inside := in_bounds(read.data, read.args)) is TRUE or impossible(~inside)
 
     @cached_property
     def places(self) -> list[tuple[Buffer, tuple[Node, ...]]]:
@@ -117,15 +111,14 @@ class RowTile:
         resident: Node | None = None,
     ) -> None:
         self._emit, self._access, self._resident, self._passes = emit, access, resident, 0
-        # Counting within the stretch in 32 bits saves a GPU both registers and instructions.
-        self._small = "int32" if access.adjacent else INDEX
+        self._small = SMALL if access.adjacent else INDEX
         self._team = cast(on_host(team.size), self._small)
         self._lane = cast(team.lane, self._small)
         self._begin, length = bounds[0], cast(bounds[1] - bounds[0], self._small)
         self._head = const(0, self._small)
         if access.chunk > 1:
             first = self._in_memory(*access.places[0], const(0))
-            ahead = emit.adopt(emit.call("until_aligned", first, dtype="int32"), "int32")
+            ahead = emit.ask("until_aligned", SMALL, first)
             self._head = minimum(ahead, length)
         self._chunks = (length - self._head) // access.chunk
         self._loose = length - self._chunks * access.chunk
@@ -150,17 +143,18 @@ class RowTile:
             results = [self._registers(store.buffer, 1) for store in stores]
             with self._elements(place, start, registers) as step:
                 for store, result in zip(stores, results, strict=True):
-                    value = emit.expr(narrowed(store.value, store.buffer))
-                    emit.add(tirx.BufferStore(result, value, [emit.expr(step)]))
+                    result[step] = narrowed(store.value, store.buffer)
             for store, result in zip(stores, results, strict=True):
                 with emit.when(emit.is_given(store.buffer)):
                     target = self._in_memory(store.buffer, store.axes, start)
-                    emit.do(f"store<{access.chunk}>", target, self._pointer(result, const(0)))
+                    emit.do(f"store<{access.chunk}>", target, result.pointer())
         with self._loose_elements() as column:
             self._at(column, lambda: emit.store(*stores))
 
     @contextmanager
-    def _tiles(self, streams: Sequence[Node], kept: bool) -> Iterator[tuple[Node, dict[Node, Any]]]:
+    def _tiles(
+        self, streams: Sequence[Node], kept: bool
+    ) -> Iterator[tuple[Node, dict[Node, Registers]]]:
         """Loop over the tiles. Yield the thread's count of earlier chunks, and the registers."""
         emit, tile = self._emit, self._access.tile
         with emit.stride(self._lane, self._chunks, self._team * tile) as (number, _):
@@ -177,7 +171,7 @@ class RowTile:
                     self._move(first, registers, "keep")
             yield first, registers
 
-    def _move(self, first: Node, registers: dict[Node, Any], move: str) -> None:
+    def _move(self, first: Node, registers: dict[Node, Registers], move: str) -> None:
         """Load a tile from global memory, keep it in shared memory, or recall it from there."""
         emit, access = self._emit, self._access
         with self._chunks_of_tile(first) as (place, start):
@@ -185,7 +179,7 @@ class RowTile:
             for stream in access.streams:
                 size = access.chunk * item_size(stream.data.dtype)
                 if stream in registers:
-                    held = self._pointer(registers[stream], place * access.chunk)
+                    held = registers[stream].pointer(place * access.chunk)
                     threads, thread = (cast(node, self._small) for node in (THREADS, THREAD))
                     slot = ((first + place) * access.chunk_bytes + before) * threads + thread * size
                     name = "load_aligned" if move == "load" and not before else move
@@ -206,18 +200,19 @@ class RowTile:
                 yield place, self._head + number * self._access.chunk
 
     @contextmanager
-    def _elements(self, place: Node, start: Node, registers: dict[Node, Any]) -> Iterator[Node]:
+    def _elements(
+        self, place: Node, start: Node, registers: dict[Node, Registers]
+    ) -> Iterator[Node]:
         emit, access = self._emit, self._access
         with emit.loop(const(access.chunk, self._small), "element", unrolled=True) as step:
             emit.enter(access.axes[-1], self._begin, start + step)
             for stream, held in registers.items():
-                read = tirx.BufferLoad(held, [emit.expr(place * access.chunk + step)])
-                stored = emit.adopt(read, storage(stream.data))
+                stored = held[place * access.chunk + step]
                 emit.bind(stream, widened(stored, stream.data, stream.dtype))
             yield step
 
     def _each_in_tile(
-        self, first: Node, registers: dict[Node, Any], body: Callable[[], None]
+        self, first: Node, registers: dict[Node, Registers], body: Callable[[], None]
     ) -> None:
         with self._chunks_of_tile(first) as (place, start), self._elements(place, start, registers):
             body()
@@ -233,14 +228,9 @@ class RowTile:
             self._emit.enter(self._access.axes[-1], self._begin, column)
             body()
 
-    def _registers(self, buffer: Buffer, chunks: int) -> Any:
-        name, count = f"{buffer.name.lstrip('@')}_held", chunks * self._access.chunk
-        registers = flat_buffer(name, storage(buffer), count, WORD_BYTES, "local")
-        self._emit.add(tirx.AllocBuffer(registers))
-        return registers
-
-    def _pointer(self, registers: Any, place: Node) -> Any:
-        return tirx.address_of(tirx.BufferLoad(registers, [self._emit.expr(place)]))
+    def _registers(self, buffer: Buffer, chunks: int) -> Registers:
+        name = f"{buffer.name.lstrip('@')}_held"
+        return Registers(self._emit, storage(buffer), chunks * self._access.chunk, name=name)
 
     def _in_memory(self, buffer: Buffer, indices: tuple[Node, ...], start: Node) -> Any:
         column = {self._access.axes[-1]: self._begin + cast(start, INDEX)}

@@ -6,8 +6,9 @@ from tvmops.ir.graph import apply, ceil_div, maximum, minimum
 from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda import whole_rows
+from tvmops.schedules.cuda.emitter import WARP
 from tvmops.schedules.cuda.row_tile import LONGEST_STRETCH, AccessPlan
-from tvmops.schedules.cuda.schedule import MOST_THREADS, WARP, Launch
+from tvmops.schedules.cuda.schedule import MOST_THREADS, Launch
 from tvmops.schedules.cuda.thread_group import ThreadGroup
 from tvmops.schedules.rows import as_rows, reduction_groups
 

@@ -34,8 +34,7 @@ class ThreadGroup:
             return value
         name, count = self._primitive()
         step = MONOIDS[reduction.op].combine.title()
-        call = emit.call(f"{name}<tvmops::{step}>", value, on_host(count), dtype=value.dtype)
-        return emit.adopt(call, value.dtype)
+        return emit.ask(f"{name}<tvmops::{step}>", value.dtype, value, on_host(count))
 
     def _primitive(self) -> tuple[str, Node]:
         return "over_team", self.size
@@ -57,3 +56,9 @@ class InterleavedThreadGroup(ThreadGroup):
 
 
 ALONE = ThreadGroup(const(1), const(1))
+
+
+def over_lanes(emit: CudaEmitter, op: str, value: Node, lanes: int, apart: int = 1) -> Node:
+    """Reduce over every `apart`-th lane, in each run of `lanes`."""
+    name = f"over_lanes<tvmops::{MONOIDS[op].combine.title()}>"
+    return emit.ask(name, value.dtype, value, const(lanes), const(apart))

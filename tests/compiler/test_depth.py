@@ -96,7 +96,9 @@ def test_a_guarded_stencil_needs_no_check():
 
 def test_the_steps_of_an_iteration_share_their_code_and_their_memory():
     def described(steps):
-        functions, description = kernels(choose(program("stencil", steps), cuda.RULES), {})
+        functions, description = kernels(
+            choose(traced := program("stencil", steps), cuda.rules_for(traced)), {}
+        )
         return len(functions), description.for_sizes(
             {"#rows": 64, "#cols": 1024, "@shared_limit": 0}
         ).workspace_bytes

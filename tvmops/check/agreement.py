@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.check.case import named
-from tvmops.runtime.dtypes import STORED_INTEGERS, compute_type
+from tvmops.runtime.cuda.gpu import PORTABLE
+from tvmops.runtime.dtypes import HALVES, STORED_INTEGERS, compute_type
 from tvmops.runtime.variant import Variant
+from tvmops.schedules.knobs import RULE
 
 # The error allowed, as shares of an element and of the mean magnitude.
 _SHARES = {"float32": (1e-4, 1e-5), "float64": (1e-11, 1e-12)}
@@ -23,16 +25,31 @@ def named_results(variant: Variant, value: Any, gradients: Sequence[Any]) -> dic
     return named("the result", value) | dict(zip(names, gradients, strict=True))
 
 
-class Expected:
-    """One of the default kernel's results, with the error that is allowed around it."""
+def rounded_operands(variant: Variant) -> str | None:
+    """Return the type of the tensor cores whose tiles a tuned kernel changes, if it does."""
+    tuning = variant.tuning
+    tiles = tuning and dict(tuning.settings).get(RULE) in ("product", "chain")
+    on_gpu = tuning and tuning.target.startswith(PORTABLE)
+    return variant.dtype if tiles and on_gpu and variant.dtype in HALVES else None
 
-    def __init__(self, name: str, array: np.ndarray) -> None:
+
+class Expected:
+    """One of the default kernel's results, with the error that is allowed around it.
+
+    Where tensor cores round operands to a type, `half`, other tiles round them otherwise.
+    """
+
+    def __init__(self, name: str, array: np.ndarray, half: str | None = None) -> None:
         self._name, self._array = name, array
         self._wide = compute_type(array.dtype.name)
         of_element, of_mean = _SHARES[self._wide]
         rounding, step = _ROUNDING.get(array.dtype.name, (0.0, 0.0))
         self._relative = of_element + rounding
         self._absolute = of_mean * self._mean_magnitude() + step
+        if half and "float" in array.dtype.name:
+            sizes = (np.abs(chunk.astype(self._wide)) for chunk in _chunks(array))
+            largest = max((own.max(where=np.isfinite(own), initial=0) for own in sizes), default=0)
+            self._absolute += _ROUNDING[half][0] / 2 * float(largest)
 
     def mismatch(self, found: np.ndarray) -> str:
         """Describe the first element that is too far off, or return "" if there is none."""

@@ -55,7 +55,7 @@ class Cases:
         self._declared, self._signature = declared, declared._signature
         self._seed, self._settings, self._held, self._most = seed, settings, held, most_points
         self._oracle = oracle_for(declared)
-        self._shapes = shapes
+        self._shapes, self.on_gpu = shapes, self._oracle.on_gpu
         self._layouts: dict[str, list[Layout]] = {}
         self.left_out: list[str] = []  # Why each shape was refused, with none to take its place.
         self._refusals: list[InvalidArgumentError] = []
@@ -75,7 +75,7 @@ class Cases:
             return []
         return [f"For want of a default, it is checked with {', '.join(made_up)}. See --set."]
 
-    def of(self, group: CaseGroup) -> Iterator[Case]:
+    def of(self, group: CaseGroup, gpu: bool = False) -> Iterator[Case]:
         rng, kernels = np.random.default_rng(self._seed), set()
         for options in self._option_sets(group):
             variant = self._variant(group, options)
@@ -85,7 +85,7 @@ class Cases:
                     variant in kernels and math.prod(layout.shape) > LARGE
                 )
                 if not repeated and (case := self._case(rng, group, options, layout, len(seen))):
-                    yield case
+                    yield self.on_gpu(case) if gpu else case
                 seen.append(layout)
             kernels.add(variant)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tvmops.check.case import Case, named
 from tvmops.check.limits import Exact
+from tvmops.check.on_gpu import OnGpu
 from tvmops.check.oracles import oracle_for
 from tvmops.frontend.declaration import Declared
 from tvmops.runtime.backend import Shape
@@ -85,5 +86,6 @@ def errors(
     def upstream_for(shape: Shape, number: int, count: int) -> Any:
         return upstream[number] if isinstance(upstream, tuple) else upstream
 
-    case = oracle_for(declared).case(inputs, options, upstream_for)
-    return one_pass(operator, case)
+    oracle = oracle_for(declared)
+    case = oracle.case(inputs, options, upstream_for)
+    return one_pass(operator, oracle.on_gpu(case) if isinstance(operator, OnGpu) else case)

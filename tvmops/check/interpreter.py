@@ -11,16 +11,19 @@ import numpy as np
 from tvmops.check import estimates
 from tvmops.check.estimates import Estimate
 from tvmops.check.limits import ELEMENT_TOLERANCE
+from tvmops.check.tensor_cores import FLUSHED, allowance
 from tvmops.ir.function import Function, Stage, new_stage
 from tvmops.ir.graph import Buffer, Node, loads, rewriter, walk
-from tvmops.ir.operations import STOP
+from tvmops.ir.operations import MAX_SHIFTED, STOP
 from tvmops.ir.program import Program
 from tvmops.ir.scans import Scan
+from tvmops.passes.tables import pairs_of
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.parameters import given_slot
 
 SLAB = 1 << 17  # The most points of an expression that are worked out at once, where that can be.
 _STEP = 1024  # The points that take as long as one step of a scan.
+_FEW_TABLES, _TILE = 16, 4096  # However small, each further table takes an emulated GPU a tile.
 
 Ranges = dict[Node, range]  # The part of each axis that a slab covers.
 
@@ -29,11 +32,16 @@ class Interpreter:
     """A program at given sizes and options, which go by their kernel arguments' names.
 
     Beyond the stages that are still to be read, it holds only a slab's worth of any expression.
+    With `tensor_cores`, the errors allow for those.
     """
 
-    def __init__(self, program: Program, scalars: Mapping[str, Any]) -> None:
+    def __init__(
+        self, program: Program, scalars: Mapping[str, Any], tensor_cores: bool = False
+    ) -> None:
         given = {given_slot(number): 1 for number in range(len(program.spec.results))}
         self._function, self._scalars = program.function, given | dict(scalars)
+        self._half = program.half if tensor_cores else None
+        self._inner: set[Node] = set()  # The sums that another goes on with.
         self._sizes: dict[Node, int] = {}
         self.stopped: Callable[[Estimate], Estimate] | None = None  # What `te.stop_gradient` gives.
 
@@ -46,7 +54,12 @@ class Interpreter:
         """Return the most points that any stage loops over, which is what a run costs."""
         stages = self._function.stages
         steps = (self.size(s.value.args[0].extent) * _STEP for s in stages if s.kind == "scan")
-        return max(*(math.prod(self.size(a.extent) for a in s.loops) for s in stages), *steps, 0)
+        loops = (math.prod(self.size(a.extent) for a in s.loops) for s in stages)
+        tables = (
+            math.prod(self.size(a.extent) for a in p.batch)
+            for p in filter(None, map(pairs_of, stages))
+        )
+        return max(*loops, *steps, *((count - _FEW_TABLES) * _TILE for count in tables), 0)
 
     @np.errstate(all="ignore")
     def run(
@@ -199,8 +212,14 @@ class Interpreter:
         size = self.size(along.extent)
         # An outer loop along the same axis is not this one, but keeps its dimension.
         outer = {(along.extent if axis is along else axis): part for axis, part in ranges.items()}
-        found = self._slab(body, outer | {along: range(size)}, known)
-        return estimates.reduced(node, found, size)
+        self._inner |= {body} if node.op == body.op == "sum" else set()
+        found = estimates.reduced(node, self._slab(body, outer | {along: range(size)}, known), size)
+        half = self._half if node.op == "sum" and node not in self._inner else None
+        if half and (more := allowance(node, half)) is not None:
+            self._inner |= {own for own in walk([more]) if own.op == "sum"} - set(walk([node]))
+            bound = self._slab(more, ranges, known).value
+            return replace(found, error=found.error + np.where(np.isfinite(found.value), bound, 0))
+        return found
 
     def _estimate(
         self, node: Node, args: list[Estimate], ranges: Ranges, known: Mapping[Buffer, Any]
@@ -219,7 +238,9 @@ class Interpreter:
             return self._loaded(node, args, known[node.data.memory], len(ranges))
         if node.op == STOP and self.stopped:
             return self.stopped(args[0])
-        return estimates.applied(node, args)
+        found = estimates.applied(node, args)
+        flushes = self._half and node.op == "exp" and node.args[0].op == MAX_SHIFTED
+        return replace(found, error=found.error + FLUSHED) if flushes else found
 
     def _loaded(self, node: Node, indices: list[Estimate], array: Any, rank: int) -> Estimate:
         """A read out of range gives any element: its branch is not taken, or it is a fault."""

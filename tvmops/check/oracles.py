@@ -16,6 +16,7 @@ from tvmops.check.interpreter import Interpreter
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.bundling import possible
 from tvmops.frontend.declaration import Declared, UserOperator
+from tvmops.ir.factors import is_product
 from tvmops.ir.function import FAULTS
 from tvmops.ir.graph import walk
 from tvmops.ir.operations import STOP
@@ -50,6 +51,9 @@ class Formulas:
 
     def __init__(self, declared: Declared[...]) -> None:
         self._signature, self._parts = declared._signature, declared._parts
+
+    def on_gpu(self, case: Case) -> Case:
+        return case  # These have no products.
 
     @np.errstate(all="ignore")
     def case(self, inputs: Arrays, options: Mapping[str, Any], upstream_for: Upstream) -> Case:
@@ -137,7 +141,22 @@ class Unscheduled:
         sizes = match_axes(signature, {name: array.shape for name, array in inputs.items()}).axes
         return Variant(tuple(types.items()), given, (), choices), sizes
 
-    def case(self, inputs: Arrays, options: Mapping[str, Any], upstream_for: Upstream) -> Case:
+    def on_gpu(self, case: Case) -> Case:
+        """Return a case with the limits that it has where tensor cores take its products."""
+        program = self.traced(self._matched(case.inputs, case.options)[0])[1]
+        if not program.half or not any(is_product(s.value) for s in program.function.stages):
+            return case
+        upstreams = case.upstream if isinstance(case.value, tuple) else (case.upstream,)
+        wider = self.case(case.inputs, case.options, lambda _, n, __: upstreams[n], True)
+        return replace(case, value=wider.value, gradients=wider.gradients)
+
+    def case(
+        self,
+        inputs: Arrays,
+        options: Mapping[str, Any],
+        upstream_for: Upstream,
+        tensor_cores: bool = False,
+    ) -> Case:
         variant, sizes = self._matched(inputs, options)
         (wrt, program), types = self.traced(variant), dict(variant.types)
         self.check_valid(inputs, options)
@@ -148,7 +167,7 @@ class Unscheduled:
             scalars[given_slot(number)] = int(upstream is not None)
             wide = np.asarray(0 if upstream is None else upstream, np.float64)
             arrays[upstream_slot(number)] = np.broadcast_to(wide, shape)
-        stored = Interpreter(program, scalars).run(arrays)
+        stored = Interpreter(program, scalars, tensor_cores).run(arrays)
 
         def exact(found: Estimate, shape: Shape, dtype: str) -> limits.Exact:
             if dtype not in FLOATS:  # It is exact, unless it rests on a near tie.

@@ -16,6 +16,7 @@ _SIZES = (
     ((5,), 17, 33),  # Just over a vector.
     ((2, 3), 97, 5),  # Just too wide for a row in each lane.
     ((19,), 65, 18),
+    ((17,), 72, 24),  # Whole words, which a GPU copies into its tiles as they lie.
     ((40,), 1003, 9),
     ((8209,), 5, 3),  # Several chunks of a total, and the tallest blocks of a column's sum.
     ((3,), 16411, 4),  # Several chunks, or blocks, for a row that has no reduction.

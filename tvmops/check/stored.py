@@ -3,6 +3,7 @@
 They are one .npz file of plain arrays, with an index in JSON. Nothing in it is pickled.
 """
 
+import copy
 import io
 import json
 import zipfile
@@ -43,7 +44,9 @@ def pack(declared: Declared[...], held: Sequence[Variant], settings: Mapping[str
         return {"upstreams": [u if u is None else put(u) for u in case.upstream], "values": values}
 
     def record(case: Case) -> dict[str, Any]:
+        wider = source.on_gpu(case)
         return {
+            **({} if wider is case else {"gpu_limits": [put(e.limit) for e in wider.results]}),
             "inputs": {name: put(array) for name, array in case.inputs.items()},
             "options": case.options,
             **results(case),
@@ -90,8 +93,13 @@ class StoredCases:
         self.groups = [CaseGroup(group["dtype"], group["with"]) for group in index["groups"]]
         self._records = [group["cases"] for group in index["groups"]]
 
-    def of(self, group: CaseGroup) -> Iterator[Case]:
-        for record in self._records[self.groups.index(group)]:
+    def of(self, group: CaseGroup, gpu: bool = False) -> Iterator[Case]:
+        for record in copy.deepcopy(self._records[self.groups.index(group)]):
+            if gpu and "gpu_limits" in record:
+                values = record["values"] if "values" in record else [record["value"]]
+                pairs = [*values, *record["gradients"].values()]
+                for pair, limit in zip(pairs, record["gpu_limits"], strict=True):
+                    pair[1] = limit
             yield Case(
                 {name: self._get(place) for name, place in record["inputs"].items()},
                 record["options"],

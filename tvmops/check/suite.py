@@ -84,7 +84,7 @@ class Suite:
         shapes: list[dict[str, Shape]] = []
         worst: dict[bool, tuple[float, str]] = {False: (0.0, ""), True: (0.0, "")}
         mismatch: GradientError | None = None
-        for case in self._cases.of(group):
+        for case in self._cases.of(group, bool(self._gpu)):
             calls += 1
             for what, share in self._shares(group, case).items():
                 is_gradient = "gradient of" in what

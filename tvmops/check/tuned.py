@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.agreement import Expected, named_results
+from tvmops.check.agreement import Expected, named_results, rounded_operands
 from tvmops.check.nearby import nearby
 from tvmops.check.on_gpu import OnGpu
 from tvmops.check.samples import make_inputs, real_axes
@@ -61,7 +61,8 @@ def mismatches(
             _results(_only(operator, kernels), gpu, variant, inputs | given)
             for kernels in ({}, {symbol: variant})
         )
-        found = (Expected(name, default[name]).mismatch(tuned[name]) for name in default)
+        half = rounded_operands(variant)
+        found = (Expected(name, default[name], half).mismatch(tuned[name]) for name in default)
         problem = next(filter(None, found), "")
         yield problem and f"with tuning record {tuning.record}, {problem}"
 

@@ -61,7 +61,7 @@ def after_passes(operator: Declared[...], job: Job) -> str:
 
 def _choices(job: Job) -> list[Choice[Any]]:
     if job.is_cuda:
-        return choose(job.program(), cuda.RULES, knobs=job.knobs)
+        return choose(program := job.program(), cuda.rules_for(program), knobs=job.knobs)
     return choose(job.program(), RULES, llvm_codegen.machine_for(job), knobs=job.knobs)
 
 

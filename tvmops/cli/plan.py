@@ -12,6 +12,7 @@ from tvmops.ir.printer import names_in, words
 from tvmops.ir.program import formula
 from tvmops.passes.inline import STORING_COST
 from tvmops.passes.memory import Workspace, size_in_bytes
+from tvmops.runtime.cuda.launches import H100_SHARED_LIMIT, SHARED_LIMIT
 from tvmops.runtime.formulas import evaluate
 from tvmops.schedules.choice import Choice
 from tvmops.schedules.rows import as_rows
@@ -21,7 +22,8 @@ class Plan:
     """`scalars` are the call's sizes and options, by their kernel arguments' names."""
 
     def __init__(self, function: Function, scalars: Mapping[str, Any]) -> None:
-        self._function, self._scalars, self._names = function, scalars, names_in(function)
+        self._function, self._names = function, names_in(function)
+        self._scalars = {**scalars, SHARED_LIMIT: H100_SHARED_LIMIT}
 
     def lines(self, choices: Sequence[Choice[Any]]) -> Iterator[str]:
         workspace, choices = Workspace(), [c for c in choices if self._value(c.nest.when)]
@@ -93,7 +95,7 @@ class Plan:
         if rule == "fallback" and rows:
             return "at these sizes, neither the rows nor the columns fill a vector"
         if rule == "fallback" and nest.kind == "product":
-            return "products are tiled only on the CPU, where strides and groups are positive"
+            return "a stride or group count is not positive, or on CUDA, no tile suits these sizes"
         if rule == "fallback":
             nested = any(node.is_reduction for node in walk(nest.values))
             return "a reduction lies inside another, and no rule tiles that" if nested else ""

@@ -13,9 +13,8 @@ from tvmops.runtime.cuda.gpu import EMULATED
 from tvmops.runtime.cuda.kernel import BINARY, DESCRIPTION, SOURCE
 from tvmops.runtime.cuda.launches import Description
 from tvmops.schedules.choice import choose
-from tvmops.schedules.cuda import RULES
-from tvmops.schedules.cuda.kernels import kernels
-from tvmops.schedules.cuda.schedule import MOST_THREADS
+from tvmops.schedules.cuda import rules_for
+from tvmops.schedules.cuda.kernels import BOUND, kernels
 from tvmops.schedules.knobs import Knobs
 
 _PRIMITIVES = Path(__file__).with_name("device.h")
@@ -25,13 +24,13 @@ _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function.
 def source(traced: Program, knobs: Knobs | None = None) -> tuple[str, Description]:
     """Return a program's kernels as one self-contained file, and how to launch them."""
     knobs = knobs or Knobs()
-    functions, description = kernels(choose(traced, RULES, knobs=knobs), knobs.known)
+    functions, description = kernels(choose(traced, rules_for(traced), knobs=knobs), knobs.known)
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     attributes = {"target": target, "calling_conv": _KERNEL_LAUNCH}
     module = tvm.IRModule()
     # Without the 1, nvcc spills registers in the hope of fitting more blocks on a multiprocessor.
     for name, function in functions.items():
-        kernel = with_launch_bounds(function, MOST_THREADS, fewest_blocks=1)
+        kernel = with_launch_bounds(function, int(function.attrs[BOUND]), fewest_blocks=1)
         module[name] = kernel.with_attr({**attributes, "global_symbol": name})
     return cuda_c(module, target, _PRIMITIVES.read_text()), description
 

@@ -1,5 +1,5 @@
-// The primitives that generated CUDA kernels call. With TVMOPS_EMULATED, check/emulator.h stands
-// in for the hardware.
+// The primitives that generated CUDA kernels call. With TVMOPS_EMULATED, the headers of
+// check/emulator/ stand in for the hardware.
 #include <math.h>
 #include <stdint.h>
 
@@ -11,6 +11,21 @@ namespace tvmops {
 TVMOPS_INLINE float power_of_two(float x) {  // Within 2 units in the last place.
   asm("ex2.approx.f32 %0, %0;" : "+f"(x));
   return x;
+}
+TVMOPS_INLINE float normal_power_of_two(float x) {  // One instruction in place of four.
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TVMOPS_INLINE void keep_order() { __syncwarp(); }  // No access to memory is moved past it.
+// The compiler cannot tell that these two give what it already has.
+TVMOPS_INLINE int64_t opaque(int64_t index) {
+  asm volatile("" : "+l"(index));
+  return index;
+}
+TVMOPS_INLINE int64_t thread_again() {
+  unsigned number;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  return number & 1023;
 }
 TVMOPS_INLINE float max(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -33,25 +48,68 @@ TVMOPS_INLINE uint16_t to_bfloat16(float x) {
 }
 // nvcc splits a plain 16-byte access to share code with the narrow path beside it, but not these.
 // Results are marked as streaming, so that they do not push a row that is read twice out of L2.
+template <int BYTES> struct Word;
+template <> struct Word<1> { using Type = uint8_t; };
+template <> struct Word<2> { using Type = uint16_t; };
+template <> struct Word<4> { using Type = uint32_t; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<16> { using Type = uint4; };
 struct Load {
-  static TVMOPS_INLINE void word(void* to, const void* from) {
-    *(uint4*)to = __ldca((const uint4*)from);
-  }
+  template <int BYTES, class W = typename Word<BYTES>::Type>
+  static TVMOPS_INLINE void word(void* to, const void* from) { *(W*)to = __ldca((const W*)from); }
 };
 struct Store {
-  static TVMOPS_INLINE void word(void* to, const void* from) {
-    __stcs((uint4*)to, *(const uint4*)from);
-  }
+  template <int BYTES, class W = typename Word<BYTES>::Type>
+  static TVMOPS_INLINE void word(void* to, const void* from) { __stcs((W*)to, *(const W*)from); }
 };
 struct Move {
-  static TVMOPS_INLINE void word(void* to, const void* from) {
-    *(uint4*)to = *(const uint4*)from;
-  }
+  template <int BYTES, class W = typename Word<BYTES>::Type>
+  static TVMOPS_INLINE void word(void* to, const void* from) { *(W*)to = *(const W*)from; }
 };
-TVMOPS_INLINE char* shared_at(int offset, int) {
+TVMOPS_INLINE char* shared_at(int offset, int bytes, bool writes) {
   extern __shared__ uint4 rows[];
   return (char*)rows + offset;
 }
+TVMOPS_INLINE uint32_t shared_address(int offset) {
+  return (uint32_t)__cvta_generic_to_shared(shared_at(0, 0, false)) + offset;
+}
+
+// Starts to fill 16 bytes of shared memory: `bytes` from an aligned address, and then zeros.
+TVMOPS_INLINE void copy_async(int to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+TVMOPS_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits until only this thread's `LATER` last commits may be unfinished.
+template <int LATER> TVMOPS_INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(LATER) : "memory");
+}
+
+// Four matrices of 8 by 8 halves. Lane i gives the place of row i % 8 of matrix i / 8.
+template <bool TRANSPOSED> TVMOPS_INLINE void load_matrices(uint32_t* to, int from) {
+#define TVMOPS_LDMATRIX(how)                                                          \
+  asm volatile("ldmatrix.sync.aligned.x4" how ".m8n8.shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(from)))
+  if (TRANSPOSED) TVMOPS_LDMATRIX(".trans");
+  else TVMOPS_LDMATRIX("");
+}
+
+// `mma` adds a product of 16 by 16 and 16 by 8 to a lane's two sums in each of two rows. `pair`
+// rounds two neighbours of an operand into one register.
+#define TVMOPS_TENSOR_CORES(name, type)                                                           \
+  TVMOPS_INLINE void mma_##name(float* upper, float* lower, const uint32_t* a, const uint32_t* b) { \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                   \
+                 "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                          \
+                 : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                 \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));             \
+  }                                                                                               \
+  TVMOPS_INLINE uint32_t pair_##name(float low, float high) {                                     \
+    uint32_t bits;                                                                                \
+    asm("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));                  \
+    return bits;                                                                                  \
+  }
+TVMOPS_TENSOR_CORES(float16, "f16")
+TVMOPS_TENSOR_CORES(bfloat16, "bf16")
 }  // namespace tvmops
 #endif
 
@@ -64,10 +122,17 @@ TVMOPS_INLINE int64_t thread() { return threadIdx.x; }
 TVMOPS_INLINE int64_t threads() { return blockDim.x; }
 TVMOPS_INLINE int64_t block() { return blockIdx.x; }
 TVMOPS_INLINE void barrier() { __syncthreads(); }
+TVMOPS_INLINE bool any_thread(bool test) { return __syncthreads_or(test); }  // A barrier too.
+template <class T> TVMOPS_INLINE T from_lane(T value, int lane) {
+  return __shfl_sync(0xffffffff, value, lane);
+}
 
 // Rounding the product costs exp a relative 6e-8 for each unit of x: 7e-6 at the very most.
 TVMOPS_INLINE float exp(float x) { return power_of_two(x * 1.44269504f); }
 TVMOPS_INLINE double exp(double x) { return ::exp(x); }
+// This gives 0 in place of a subnormal float.
+TVMOPS_INLINE float normal_exp(float x) { return normal_power_of_two(x * 1.44269504f); }
+TVMOPS_INLINE double normal_exp(double x) { return ::exp(x); }
 
 #define TVMOPS_UNARY(name)                                     \
   TVMOPS_INLINE float name(float x) { return ::name##f(x); }   \
@@ -85,6 +150,8 @@ TVMOPS_UNARY(fabs) TVMOPS_UNARY(rint)
 TVMOPS_BINARY(atan2) TVMOPS_BINARY(hypot) TVMOPS_BINARY(fmod)
 TVMOPS_BINARY(copysign) TVMOPS_BINARY(nextafter)
 
+TVMOPS_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
+TVMOPS_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 template <class T> TVMOPS_INLINE T abs(T x) { return fabs(x); }
 template <class T> TVMOPS_INLINE T round(T x) { return rint(x); }  // Ties go to the even number.
 template <class T> TVMOPS_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
@@ -106,10 +173,14 @@ template <class T> TVMOPS_INLINE int until_aligned(const T* at) {
   return -(uintptr_t)at % WORD / sizeof(T);
 }
 
+// The bytes in each access to N elements.
+template <int N, class T> constexpr int WORD_OF = N * sizeof(T) < WORD ? N * sizeof(T) : WORD;
+
 template <class How, int N, class T> TVMOPS_INLINE void copy(T* to, const T* from, bool aligned) {
-  if (N * sizeof(T) % WORD == 0 && aligned) {
+  constexpr int BYTES = WORD_OF<N, T>;
+  if (N > 1 && aligned) {
 #pragma unroll
-    for (int i = 0; i < N; i += WORD / sizeof(T)) How::word(to + i, from + i);
+    for (int i = 0; i < N; i += BYTES / sizeof(T)) How::template word<BYTES>(to + i, from + i);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = from[i];
@@ -121,16 +192,31 @@ template <int N, class T> TVMOPS_INLINE void load_aligned(T* held, const T* from
   copy<Load, N>(held, from, true);
 }
 template <int N, class T> TVMOPS_INLINE void load(T* held, const T* from) {
-  copy<Load, N>(held, from, !until_aligned(from));
+  copy<Load, N>(held, from, (uintptr_t)from % WORD_OF<N, T> == 0);
 }
 template <int N, class T> TVMOPS_INLINE void store(T* to, const T* held) {
-  copy<Store, N>(to, held, !until_aligned(to));
+  copy<Store, N>(to, held, (uintptr_t)to % WORD_OF<N, T> == 0);
 }
 template <int N, class T> TVMOPS_INLINE void keep(const T* held, int offset) {
-  copy<Move, N>((T*)shared_at(offset, N * sizeof(T)), held, true);
+  constexpr int BYTES = WORD_OF<N, T>;
+#pragma unroll
+  for (int i = 0; i < N; i += BYTES / sizeof(T))
+    Move::word<BYTES>(shared_at(offset + i * (int)sizeof(T), BYTES, true), held + i);
 }
 template <int N, class T> TVMOPS_INLINE void recall(T* held, int offset) {
-  copy<Move, N>(held, (const T*)shared_at(offset, N * sizeof(T)), true);
+  constexpr int BYTES = WORD_OF<N, T>;
+#pragma unroll
+  for (int i = 0; i < N; i += BYTES / sizeof(T))
+    Move::word<BYTES>(held + i, shared_at(offset + i * (int)sizeof(T), BYTES, false));
+}
+
+// The place of byte `own + fixed` in lines of LINE bytes, such that the same word of 8 lines lies
+// in 8 sets of banks. The two have no bit in common, so most of a constant `fixed` is just added.
+template <int LINE> TVMOPS_INLINE int swizzled(int own, int fixed) {
+  constexpr int TURN = LINE < 128 ? 8 : LINE / WORD, BITS = (LINE < 128 ? LINE : 128) - WORD;
+  own ^= (unsigned)own / TURN & BITS;
+  fixed ^= (unsigned)fixed / TURN & BITS;
+  return (own ^ (fixed & BITS)) + (fixed & ~BITS);
 }
 
 struct Add { template <class T> static TVMOPS_INLINE T of(T a, T b) { return a + b; } };
@@ -138,8 +224,9 @@ struct Mul { template <class T> static TVMOPS_INLINE T of(T a, T b) { return a *
 struct Max { template <class T> static TVMOPS_INLINE T of(T a, T b) { return max(a, b); } };
 struct Min { template <class T> static TVMOPS_INLINE T of(T a, T b) { return min(a, b); } };
 
-template <class Op, class T> TVMOPS_INLINE T over_lanes(T value, int lanes) {
-  for (int step = lanes / 2; step; step /= 2)
+// Combines the lanes that are multiples of `apart` from each other, in each run of `lanes`.
+template <class Op, class T> TVMOPS_INLINE T over_lanes(T value, int lanes, int apart = 1) {
+  for (int step = lanes / 2; step >= apart; step /= 2)
     value = Op::of(value, __shfl_xor_sync(0xffffffff, value, step));
   return value;
 }
@@ -166,8 +253,7 @@ TVMOPS_INLINE void* of_warps_and_teams() {
 // teams or one for each thread.
 template <class Op, class T> TVMOPS_INLINE T over_interleaved_team(T value, int teams) {
   if (teams == blockDim.x) return value;
-  for (int step = WARP / 2; step >= teams; step /= 2)
-    value = Op::of(value, __shfl_xor_sync(0xffffffff, value, step));
+  value = over_lanes<Op>(value, WARP, teams);
   T* of_warp = (T*)of_warps_and_teams() + (threadIdx.x & (teams - 1));
   __syncthreads();  // The last call's readers have finished.
   if (threadIdx.x % WARP < teams) of_warp[threadIdx.x / WARP * teams] = value;

@@ -9,6 +9,7 @@ from tvmops.ir.function import Function
 from tvmops.ir.graph import Buffer, Node, rewriter, walk
 from tvmops.ir.indexing import divided
 from tvmops.runtime.call_spec import CallSpec
+from tvmops.runtime.dtypes import HALVES
 from tvmops.runtime.formulas import Formula, value_name
 from tvmops.runtime.parameters import Parameter
 
@@ -31,6 +32,14 @@ class Program:
     def identity(self) -> str:
         """What a tuning record calls the declaration. No change to a pass or a rule changes it."""
         return f"te-{self.declared[:16]}"
+
+    @property
+    def half(self) -> str | None:
+        """The first float input's type, if it has 16 bits. Operands may be rounded to it."""
+        types = {read.data.name: read.data.dtype for s in self.function.stages for read in s.loads}
+        inputs = (types.get(p.name, "") for p in self.parameters if p.role == "input")
+        first = next((dtype for dtype in inputs if "float" in dtype), None)
+        return first if first in HALVES else None
 
     def digest(self) -> str:
         """Hash all that a kernel's code and its errors depend on."""

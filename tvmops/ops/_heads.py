@@ -35,7 +35,7 @@ def sizes(*features: str) -> list[dict[str, int]]:
         for rows, classes, depth in (
             (0, 3, 2),
             (3, 5, 4),
-            (7, 9, 3),
+            (7, 9, 8),
             (70, 101, 17),
             (5, 1700, 6),
             (9, 20, 400),

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-FLOATS = ("float32", "float64", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", "float64", *HALVES)
 INDEX = "int64"
 BOOL = "bool"
 INTEGERS = (INDEX, "int32", "int16", "int8", "uint32", "uint16", "uint8")  # Read as they are.

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.agreement import Expected
+from tvmops.check.agreement import Expected, rounded_operands
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.arrays import HOST
 from tvmops.runtime.backend import Shape
 from tvmops.runtime.cuda.backends import DeviceArray
 from tvmops.runtime.cuda.driver import RealGpu
 from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.cuda.kernel import TileTooLargeError
 from tvmops.runtime.library import Run
 from tvmops.tune.clocks import KeptWorkspace, cpu_seconds, gpu_clock
 from tvmops.tune.loaded import Loaded, RecordedRun
@@ -55,15 +56,16 @@ class _Case:
             elif upstreams[0].shape:
                 self.arguments["upstream"] = upstreams[0]
         results, _ = default.observe(self.arguments)
-        self._expected = {name: Expected(name, _here(array)) for name, array in results.items()}
+        found = {name: _here(array) for name, array in results.items()}
+        self._expected = functools.cache(lambda name, half: Expected(name, found[name], half))
 
-    def check(self, candidate: Loaded, where: str) -> RecordedRun:
+    def check(self, candidate: Loaded, half: str | None, where: str) -> RecordedRun:
         try:
             results, launch = candidate.observe(self.arguments)
         except InvalidArgumentError:
             raise Wrong(f"{where}, it refused valid inputs") from None
         for name, array in results.items():
-            if mismatch := self._expected[name].mismatch(_here(array)):
+            if mismatch := self._expected(name, half).mismatch(_here(array)):
                 raise Wrong(f"{where}, {mismatch}")
         return launch
 
@@ -82,17 +84,20 @@ class Comparison:
     def check(self, compiled: Compiled) -> tuple[Loaded, Run]:
         """Return a candidate and its kernel's run at full size, or raise Wrong."""
         candidate = Loaded(self._work.signature, compiled, self._gpu)
-        self._small.check(candidate, "on the small sample")
+        half = rounded_operands(compiled.variant)
+        self._small.check(candidate, half, "on the small sample")
         for name, array in self._work.sample.items():
             if _here(self._small.arguments[name]).tobytes() != array.tobytes():
                 raise Wrong(f"it overwrote {name}")
-        return candidate, self._full.check(candidate, "at full size").run
+        return candidate, self._full.check(candidate, half, "at full size").run
 
     def trial(self, compiled: Compiled, seconds: float) -> Trial:
         try:
             candidate = self.check(compiled)
         except Wrong as wrong:
             return Trial("wrong", problem=str(wrong))
+        except TileTooLargeError as error:
+            return Trial("not built", problem=str(error))
         calls = (self._timed(*candidate), self._timed(self._default, self._launch.run))
         sample = max(seconds / (2 * USUAL_PAIRS), SHORTEST_SAMPLE)
         count = max(round(sample / self.call_seconds), 1)

@@ -97,6 +97,17 @@ class Tuner:
             return self._progress(self._confirm(work, min(deadline, time.monotonic() + longest)))
         return self._progress()
 
+    def run_prebuilt(self, work: Work, candidates: Sequence[Compiled], deadline: float) -> Progress:
+        """Measure and confirm kernels that were compiled elsewhere. This needs no TVM."""
+        self._built = {c.variant.tuning.settings: c for c in candidates if c.variant.tuning}
+        self._speedups = {s: speedup for s, speedup in self._speedups.items() if s in self._built}
+        untried = [c for settings, c in self._built.items() if settings not in self._speedups]
+        for compiled, trial in self._runner.measure(work, untried, TRIAL_SECONDS, deadline):
+            self._add(self._record(compiled, trial))
+        return self._progress(
+            self._confirm(work, min(deadline, time.monotonic() + FINAL_SECONDS[1]))
+        )
+
     def _in_use(self) -> list[Settings]:
         """Return the settings that calls use now. A result would overrule them, so they compete."""
         operator, subject = self._call.operator, self._call.subject

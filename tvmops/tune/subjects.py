@@ -15,6 +15,7 @@ from tvmops.frontend.declaration import Declared
 from tvmops.frontend.workload import Workload
 from tvmops.ir.graph import TRUE, argument, const, substitute
 from tvmops.runtime.backend import Shape
+from tvmops.runtime.cuda.launches import H100_SHARED_LIMIT, SHARED_LIMIT
 from tvmops.runtime.extents import check_extents, check_requirements
 from tvmops.runtime.formulas import names_in
 from tvmops.runtime.options import check_options
@@ -54,9 +55,14 @@ class TuningTask:
 
         job = self.job(None)
         scalars = scalars_of(self.operator._signature, self.request.sizes, self.request.options)
+        scalars |= {SHARED_LIMIT: H100_SHARED_LIMIT}
         known = {argument(name): const(n) for name, n in scalars.items() if isinstance(n, int)}
-        rules: Any = (cuda.RULES,) if job.is_cuda else (cpu.RULES, llvm_codegen.machine_for(job))
         program, space = job.program(), {}
+        rules: Any = (
+            (cuda.rules_for(program),)
+            if job.is_cuda
+            else (cpu.RULES, llvm_codegen.machine_for(job))
+        )
         for rule, values in (knobs.CUDA if job.is_cuda else knobs.CPU).items():
             choices = choose(program, *rules, knobs=knobs.Knobs({knobs.RULE: rule}, known))
             if any(c.rule == rule and substitute(c.active, known) is TRUE for c in choices):

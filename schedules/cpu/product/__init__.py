@@ -13,7 +13,6 @@ from tvmops.ir.graph import (
     cast,
     ceil_div,
     const,
-    maximum,
     minimum,
     select,
     times,
@@ -21,7 +20,7 @@ from tvmops.ir.graph import (
 from tvmops.ir.indexing import unravelled
 from tvmops.ir.nest import Nest
 from tvmops.schedules.choice import Schedule
-from tvmops.schedules.contraction import Contraction, Taps, contraction
+from tvmops.schedules.contraction import Contraction, contraction
 from tvmops.schedules.cpu.emitter import PHASE, THREAD, THREADS, CpuEmitter, planned
 from tvmops.schedules.cpu.matrix_unit import SIDE
 from tvmops.schedules.cpu.product.blocking import Blocking, blocking
@@ -31,6 +30,7 @@ from tvmops.schedules.cpu.product.microkernel import Microkernel, microkernel_fo
 from tvmops.schedules.cpu.product.tiles import Tiles
 from tvmops.schedules.cpu.schedule import Machine, Step
 from tvmops.schedules.emitter import Variable
+from tvmops.schedules.taps import find_taps
 
 
 def schedule(nest: Nest, machine: Machine, knobs: Mapping[str, int]) -> Schedule[Step]:
@@ -81,7 +81,7 @@ class _Task:
         parts, ranges, boxes = counts[0], counts[3], planned(b.columns.count)
         emit.bind_all(dict(zip(c.batch, b.batch.box(point, {}).starts, strict=True)))
         for taps in c.taps:
-            _find(emit, taps)
+            find_taps(emit, taps)
         rows, finishing = b.rows.box(row_box, c.limits), planned(PHASE) > 0
         start, count = _share(part, parts, planned(b.summed.count))
         first_box, own_boxes = _share(own_range, ranges, boxes)
@@ -154,16 +154,3 @@ def _share(number: Node, shares: Node, count: Node) -> tuple[Node, Node]:
 
 def _planned_test(test: Node) -> Node:
     return test if test is FALSE else planned(select(test, 1, 0)) > 0
-
-
-def _find(emit: CpuEmitter, taps: Taps) -> None:
-    first, last, count = (Variable(emit, const(0)) for _ in range(3))
-    with emit.loop(taps.axis.extent, "tap") as tap:
-        emit.bind(taps.axis, tap)
-        with emit.when(taps.test):
-            first.set(select(count.get().equals(0), tap, first.get()))
-            last.set(tap)
-            count.set(count.get() + 1)
-    emit.bind(taps.first, first.get())
-    emit.bind(taps.count, count.get())
-    emit.bind(taps.period, (last.get() - taps.first) // maximum(taps.count - 1, 1))

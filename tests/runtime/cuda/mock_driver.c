@@ -7,7 +7,7 @@
 
 enum { INVALID_CONTEXT = 201, FIRST_CONTEXT = 100 };
 
-int device_count = 2, capability = 90, version = 13000, capture_id, failure;
+int device_count = 2, capability = 90, version = 13000, static_shared = 2048, capture_id, failure;
 char failing[64], calls[1 << 16];
 void (*on_load)(const void* image);
 void (*on_launch)(const char* name, unsigned blocks, unsigned threads, unsigned shared, void** words);
@@ -77,6 +77,11 @@ int cuModuleGetFunction(char** function, void* module, const char* name) {
   IN_CONTEXT("%s", name);
   *function = strdup(name);
   return !module;
+}
+int cuFuncGetAttribute(int* value, int attribute, char* function) {
+  IN_CONTEXT("%s %d", function, attribute);
+  *value = static_shared;
+  return attribute != 1;
 }
 int cuFuncSetAttribute(char* function, int attribute, int value) {
   IN_CONTEXT("%s %d %d", function, attribute, value);

@@ -1,6 +1,5 @@
 """The CUDA C that ships, run on the CPU with its own launch dimensions."""
 
-import ctypes
 import json
 from pathlib import Path
 
@@ -10,7 +9,8 @@ import pytest
 from tvmops import softmax_with_cross_entropy as loss
 from tvmops.artifacts import cache
 from tvmops.check.compare import errors
-from tvmops.check.emulator import Emulator, compiled
+from tvmops.check.emulator import Emulator
+from tvmops.check.emulator.traffic import CountingEmulator
 from tvmops.check.on_gpu import OnGpu
 from tvmops.check.samples import make_inputs
 from tvmops.runtime.cuda.backends import DeviceArray
@@ -210,13 +210,12 @@ def test_misaligned_views_and_results_in_place(dtype, extra, shift):
     [(GPU, 1001, 1), (GPU, 50257, 1), (SMALL_GPU, 50257, 2), (GPU, 65539, 2)],
 )
 def test_a_row_is_read_once_if_it_fits_and_else_twice(gpu, classes, reads):
-    inputs = inputs_for((3, classes))  # One of the three rows is ignored.
+    inputs, gpu = inputs_for((3, classes)), CountingEmulator(gpu.shared_limit)  # A row is ignored.
     logits, labels = (DeviceArray.upload(gpu, array) for array in inputs.values())
-    code = cache.cuda_kernel(loss, PLAIN, gpu).code
-    watch = (ctypes.c_size_t * 3).in_dll(compiled(code.source, code.names), "emulator_watch")
-    watch[:] = [logits.address, logits.address + logits.nbytes, 0]
     gradient = loss.value_and_grad(logits, labels)[1].download()
-    assert 0.99 * reads <= 16 * watch[2] / (2 * 4 * classes) <= reads
+    places = np.concatenate([launch.loads for launch in gpu.launches]) - logits.address
+    count = ((places >= 0) & (places < logits.nbytes)).sum()
+    assert 0.99 * reads <= 16 * count / (2 * 4 * classes) <= reads
     np.testing.assert_array_equal(gradient, emulated.value_and_grad(**inputs)[1])
 
 

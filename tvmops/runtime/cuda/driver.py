@@ -14,10 +14,9 @@ from tvmops.runtime.cuda.gpu import Code, GpuError
 LIBRARY = "libcuda.so.1"
 _OUT_OF_MEMORY, _PTX_TOO_NEW = 2, 222
 _MAJOR, _MINOR, _SHARED_PER_BLOCK = 75, 76, 97  # Attributes of a device.
-_DYNAMIC_SHARED = 8  # An attribute of a kernel.
+_STATIC_SHARED, _DYNAMIC_SHARED = 1, 8  # Attributes of a kernel.
 _RELAXED_CAPTURE = 2
 _NO_DESTRUCTOR_SYNC, _MOVE_REFERENCE = 1, 1  # Flags for a user object.
-_STATIC_SHARED_BYTES = 2048  # Kept back for the reductions in codegen/device.h.
 
 _PROTOTYPES: dict[str, list[Any]] = {
     "cuInit": [c_uint],
@@ -43,6 +42,7 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cuGraphRetainUserObject": [c_void_p, c_void_p, c_uint, c_uint],
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
+    "cuFuncGetAttribute": [POINTER(c_int), c_int, c_void_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
     "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
@@ -155,7 +155,7 @@ class RealGpu:
         _call("cuDeviceGetName", name, len(name), self._device)
         self.name = name.value.decode()
         self.target = f"cuda:sm_{self._attribute(_MAJOR)}{self._attribute(_MINOR)}"
-        self.shared_limit = self._attribute(_SHARED_PER_BLOCK) - _STATIC_SHARED_BYTES
+        self.shared_limit = self._attribute(_SHARED_PER_BLOCK)
 
     def _attribute(self, number: int) -> int:
         return _get(c_int, "cuDeviceGetAttribute", number, self._device)
@@ -183,8 +183,12 @@ class RealGpu:
         except _Refused as error:
             raise GpuError(f"{error}. {self._remedy(error.status)}") from None
         for kernel in kernels.values():
-            _call("cuFuncSetAttribute", kernel, _DYNAMIC_SHARED, self.shared_limit)
+            room = self.shared_limit - self.static_shared(kernel)
+            _call("cuFuncSetAttribute", kernel, _DYNAMIC_SHARED, room)
         return kernels
+
+    def static_shared(self, kernel: Any) -> int:
+        return _get(c_int, "cuFuncGetAttribute", _STATIC_SHARED, kernel)
 
     def _remedy(self, status: int) -> str:
         """PTX needs a driver as new as its nvcc. Machine code needs only the same major version."""

@@ -27,7 +27,7 @@ class Code:
 class Gpu(Protocol):
     name: str
     target: str  # What to compile for it.
-    shared_limit: int
+    shared_limit: int  # The bytes of shared memory that a block may have.
 
     def __hash__(self) -> int: ...
 
@@ -36,6 +36,9 @@ class Gpu(Protocol):
 
     def load(self, code: Code) -> dict[str, Any]:
         """Return a handle for each kernel."""
+
+    def static_shared(self, kernel: Any) -> int:
+        """Return the bytes of shared memory that a kernel has before its launch asks for any."""
 
     def launch(
         self,

@@ -16,6 +16,10 @@ from tvmops.runtime.variant import Variant
 SOURCE, BINARY, DESCRIPTION = ".cu", ".fatbin", ".json"
 
 
+class TileTooLargeError(UnavailableError):
+    """A kernel needs more shared memory than the chip has."""
+
+
 class CudaKernel:
     """One variant on one GPU. Its code goes to the device at the first call."""
 
@@ -27,12 +31,28 @@ class CudaKernel:
             self.code = Code(names, archive.read(symbol + SOURCE), archive.read(symbol + BINARY))
 
     @functools.cached_property
-    def _handles(self) -> dict[str, Any]:
-        return self._gpu.load(self.code)
+    def _loaded(self) -> tuple[dict[str, Any], int]:
+        """The kernels, and the bytes of shared memory that a launch of any of them may ask for."""
+        gpu = self._gpu
+        with gpu.active():
+            handles = gpu.load(self.code)
+            taken = max(map(gpu.static_shared, handles.values()), default=0)
+        return handles, gpu.shared_limit - taken
 
     def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
         gpu = self._gpu
-        planned = self.description.for_sizes({**scalars, SHARED_LIMIT: gpu.shared_limit})
+
+        def refusal(reason: object, kind: type[UnavailableError] = UnavailableError) -> Exception:
+            return kind(f"{name}: the CUDA kernel cannot run on {gpu.name}: {reason}.")
+
+        try:
+            handles, room = self._loaded
+        except GpuError as error:
+            raise refusal(error) from None
+        planned = self.description.for_sizes({**scalars, SHARED_LIMIT: room})
+        if (needed := max((step.shared_bytes for step in planned.steps), default=0)) > room:
+            lack = f"its tiles need {needed} bytes of shared memory, but a block may have {room}"
+            raise refusal(lack, TileTooLargeError)
 
         def run(backend: Any, words: Mapping[str, int]) -> int:
             # The caller's allocator orders the memory's reuse after this stream's work.
@@ -46,11 +66,9 @@ class CudaKernel:
                             continue
                         given = [evaluate(parameter, addresses) for parameter in step.parameters]
                         size = (step.tasks, step.threads, step.shared_bytes)
-                        gpu.launch(self._handles[step.name], *size, stream, given)
+                        gpu.launch(handles[step.name], *size, stream, given)
             except GpuError as error:
-                raise UnavailableError(
-                    f"{name}: the CUDA kernel cannot run on {gpu.name}: {error}."
-                ) from None
+                raise refusal(error) from None
             return 0
 
         return run

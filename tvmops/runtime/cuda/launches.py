@@ -9,6 +9,7 @@ from tvmops.runtime.formulas import Formula, evaluate, value_name
 
 WORKSPACE = "@workspace"  # The address of the call's working memory.
 SHARED_LIMIT = "@shared_limit"  # The bytes of shared memory that a block may ask for.
+H100_SHARED_LIMIT = 227 << 10  # It stands for any chip where none is at hand.
 
 
 @dataclass(frozen=True)

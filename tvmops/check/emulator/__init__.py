@@ -1,6 +1,6 @@
 """A stand-in for a GPU, which runs a module's own CUDA C on the CPU, with the same launches.
 
-It is used only when asked for by name. It shows nothing about speed, races or streams.
+It is used only when asked for by name. It shows nothing about speed or streams.
 """
 
 import contextlib
@@ -21,26 +21,34 @@ from tvmops.errors import UnavailableError
 from tvmops.runtime.arrays import address
 from tvmops.runtime.cuda.driver import parameter_pointers
 from tvmops.runtime.cuda.gpu import EMULATED, Code, GpuError
+from tvmops.runtime.cuda.launches import H100_SHARED_LIMIT
 from tvmops.runtime.library import open_library
 
-H100_SHARED_LIMIT = 225 << 10
-_HEADER = Path(__file__).with_name("emulator.h")
-_FAULTS = (  # In the order of `Fault` in emulator.h.
+ORDERS = ("last first", "first first", "mixed")  # Of a block's threads.
+HEADER = "".join(
+    Path(__file__).with_name(f"{name}.h").read_text()
+    for name in ("threads", "memory", "arithmetic")
+)
+_FAULTS = (
     None,
     "some threads wait at a barrier or shuffle that others never reach",
-    "a 16-byte access is misaligned",
+    "a wide access is misaligned",
     "an access is outside the block's shared memory",
+    "two threads race for shared memory, with no barrier between them",
+    "shared memory is used before the wait for its copy",
 )
 _ALIGNMENT = 256
 _one_at_a_time = threading.RLock()  # A loaded library has one set of fibers.
 
 
 class Emulator:
+    """The first block of each launch runs its threads in `order`, and the others take turns."""
+
     name = "the CUDA emulator"
     target = EMULATED
 
-    def __init__(self, shared_limit: int = H100_SHARED_LIMIT) -> None:
-        self.shared_limit = shared_limit
+    def __init__(self, shared_limit: int = H100_SHARED_LIMIT, order: str = ORDERS[0]) -> None:
+        self.shared_limit, self._order = shared_limit, ORDERS.index(order)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -50,6 +58,9 @@ class Emulator:
     def load(self, code: Code) -> dict[str, Any]:
         library = compiled(code.source, code.names)
         return {name: (library, library[f"{name}_entry"]) for name in code.names}
+
+    def static_shared(self, kernel: Any) -> int:
+        return 0  # Here it is the library's own data.
 
     def launch(
         self,
@@ -66,7 +77,7 @@ class Emulator:
             raise GpuError(f"{shared_bytes} bytes of shared memory are too many")
         library, entry = kernel
         if fault := library.emulator_launch(
-            entry, blocks, threads, shared_bytes, parameter_pointers(words)
+            entry, blocks, threads, shared_bytes, parameter_pointers(words), self._order
         ):
             raise GpuError(_FAULTS[fault])
 
@@ -82,7 +93,7 @@ class Emulator:
 @functools.cache
 def compiled(source: bytes, names: tuple[str, ...]) -> ctypes.CDLL:
     """Return the kernels as a library for this processor, from the cache if they are there."""
-    text = _HEADER.read_bytes() + source + "".join(f"\nTVMOPS_ENTRY({n})" for n in names).encode()
+    text = HEADER.encode() + source + "".join(f"\nTVMOPS_ENTRY({n})" for n in names).encode()
 
     def build(path: Path) -> None:
         compiler = shutil.which("g++") or shutil.which("clang++")

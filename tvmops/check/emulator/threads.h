@@ -1,14 +1,13 @@
-// Runs CUDA C on the CPU: one block at a time, with a fiber for each thread. Fibers switch only at
-// barriers and shuffles, so this proves arithmetic, indexing and barriers, but not speed or races.
+// Runs CUDA C on the CPU: one block at a time, with a fiber for each thread. Fibers switch only
+// where they wait for others. Each warp runs as far ahead as the barriers let it.
 #include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
-#include <memory>
 #include <utility>
-#include <vector>
 
 #define TVMOPS_EMULATED
 #define TVMOPS_INLINE inline
@@ -28,15 +27,16 @@ inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 namespace emulator {
-// In the order of the messages in emulator.py.
-enum Fault { NONE, DEADLOCK, MISALIGNED, OUTSIDE_SHARED };
+// These two are in the order of their lists in __init__.py.
+enum Fault { NONE, DEADLOCK, MISALIGNED, OUTSIDE_SHARED, RACE, IN_FLIGHT };
+enum Order { LAST_FIRST, FIRST_FIRST, MIXED, ORDERS };
 constexpr int MOST_THREADS = 1024, WARP = 32, STACK_BYTES = 64 << 10;
 
 struct Barrier { unsigned arrived = 0, round = 0; };
 struct Fiber {
   void* resume[5];
   ucontext_t start;
-  std::unique_ptr<char[]> stack;
+  char* stack;
   Barrier* waits_on;
   unsigned round;
   uint64_t offered[2];
@@ -48,8 +48,10 @@ static Barrier of_block, of_warp[MOST_THREADS / WARP];
 static void* scheduler[5];
 static void (*kernel)(void**);
 static void** parameters;
-static std::vector<char> shared;
+static uint32_t epoch;  // Rises at each barrier of a block, and between blocks.
 static Fault fault;
+
+static void reserve_shared(unsigned bytes), poison_shared(), land_copies(unsigned later);
 
 // swapcontext makes a system call each time, so it only starts a fiber.
 [[noreturn]] __attribute__((noinline)) static void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -59,15 +61,19 @@ static Fault fault;
   jump(scheduler);
 }
 
-__attribute__((noinline)) static void wait(Barrier& barrier, unsigned count) {
+// The last thread to come calls `then`, before any goes on.
+__attribute__((noinline)) static void wait(Barrier& barrier, unsigned count, void (*then)()) {
   Fiber& self = fibers[threadIdx.x];
   self.waits_on = &barrier, self.round = barrier.round;
-  if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.round;
+  if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.round, then();
   if (!__builtin_setjmp(self.resume)) jump(scheduler);
 }
 
+static void wait_for_warp(void (*then)() = [] {}) { wait(of_warp[threadIdx.x / WARP], WARP, then); }
+
 static void begin() {
   kernel(parameters);
+  land_copies(-1);
   fibers[threadIdx.x].done = true;
   jump(scheduler);
 }
@@ -76,30 +82,38 @@ __attribute__((noinline)) static void resume(Fiber& fiber) {
   if (__builtin_setjmp(scheduler)) return;
   if (fiber.started) jump(fiber.resume);
   fiber.started = true;
-  if (!fiber.stack) fiber.stack.reset(new char[STACK_BYTES]), getcontext(&fiber.start);
-  fiber.start.uc_stack = {fiber.stack.get(), 0, STACK_BYTES};
+  if (!fiber.stack) fiber.stack = (char*)malloc(STACK_BYTES), getcontext(&fiber.start);
+  fiber.start.uc_stack = {fiber.stack, 0, STACK_BYTES};
   makecontext(&fiber.start, begin, 0);
   setcontext(&fiber.start);
 }
 
-static void run_block() {
-  memset(shared.data(), 0xff, shared.size());  // NaN, in every type.
-  of_block = {};
+// Returns the i-th of `count`, which for MIXED is a power of two.
+static unsigned nth(unsigned i, unsigned count, Order order) {
+  return order == LAST_FIRST ? count - 1 - i : order == MIXED ? (13 * i + epoch) % count : i;
+}
+
+static bool run_warp(unsigned warp, Order order) {
+  bool ran = false;
+  for (unsigned i = 0; i < WARP && !fault; ++i) {
+    Fiber& fiber = fibers[threadIdx.x = warp * WARP + nth(i, WARP, order)];
+    if (fiber.done || (fiber.waits_on && fiber.waits_on->round == fiber.round)) continue;
+    resume(fiber), ran = true;
+  }
+  return ran;
+}
+
+static void run_block(Order order) {
+  poison_shared(), ++epoch, of_block = {};
   for (Barrier& barrier : of_warp) barrier = {};
   for (unsigned i = 0; i < blockDim.x; ++i)
     fibers[i].started = fibers[i].done = false, fibers[i].waits_on = nullptr, fibers[i].shuffles = 0;
-  for (unsigned left = blockDim.x; left && !fault;) {
-    bool ran = false;
-    // Last thread first: a missing barrier then shows, since thread 0 writes a row's own results.
-    for (unsigned i = blockDim.x; i-- && !fault;) {
-      Fiber& fiber = fibers[i];
-      if (fiber.done || (fiber.waits_on && fiber.waits_on->round == fiber.round)) continue;
-      threadIdx.x = i, ran = true;
-      resume(fiber);
-      left -= fiber.done;
-    }
-    if (!ran) fault = DEADLOCK;
+  for (uint32_t before = 0; before != epoch && !fault;) {
+    before = epoch;
+    for (unsigned i = 0, warps = blockDim.x / WARP; i < warps && before == epoch; ++i)
+      for (unsigned warp = nth(i, warps, order); before == epoch && run_warp(warp, order);) {}
   }
+  for (unsigned i = 0; i < blockDim.x && !fault; ++i) fault = fibers[i].done ? NONE : DEADLOCK;
 }
 
 template <class... P, size_t... I>
@@ -115,55 +129,38 @@ template <class... P> void call(void (*function)(P...), void** values) {
 #define TVMOPS_ENTRY(name) \
   extern "C" void name##_entry(void** values) { emulator::call(name, values); }
 
+// Each block takes the next order of threads.
 extern "C" int emulator_launch(void (*entry)(void**), unsigned blocks, unsigned threads,
-                               unsigned shared_bytes, void** values) {
+                               unsigned shared_bytes, void** values, unsigned order) {
   using namespace emulator;
   kernel = entry, parameters = values, fault = NONE, blockDim.x = threads;
-  shared.resize(shared_bytes);
-  for (blockIdx.x = 0; blockIdx.x < blocks && !fault; ++blockIdx.x) run_block();
+  reserve_shared(shared_bytes);
+  for (unsigned i = 0; i < blocks && !fault; ++i) {
+    blockIdx.x = order == MIXED ? blocks - 1 - i : i;
+    run_block(Order((order + i) % ORDERS));
+  }
   return fault;
 }
 
-// Counts the 16-byte loads from a range of memory, so that a test can see how often a row is read.
-extern "C" {
-uintptr_t emulator_watch[3];  // Begin, end and count.
+static bool __syncthreads_or(bool test) {
+  using namespace emulator;
+  static bool some, answer;
+  if (!of_block.arrived) some = false;
+  some |= test;
+  wait(of_block, blockDim.x, [] { answer = some, ++epoch; });
+  return answer;
 }
+inline void __syncthreads() { __syncthreads_or(false); }
 
-inline void __syncthreads() { emulator::wait(emulator::of_block, blockDim.x); }
-
-template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
   using namespace emulator;
   // Two slots in turn: no lane can be two shuffles ahead of another.
   unsigned slot = fibers[threadIdx.x].shuffles++ % 2;
   memcpy(&fibers[threadIdx.x].offered[slot], &value, sizeof(T));
-  wait(of_warp[threadIdx.x / WARP], WARP);
-  memcpy(&value, &fibers[threadIdx.x ^ mask].offered[slot], sizeof(T));
+  wait_for_warp();
+  memcpy(&value, &fibers[threadIdx.x / WARP * WARP + lane % WARP].offered[slot], sizeof(T));
   return value;
 }
-
-inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-
-namespace tvmops {
-inline float power_of_two(float x) { return exp2f(x); }
-inline float from_float16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
-inline uint16_t to_float16(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
-inline uint16_t to_bfloat16(float x) {
-  uint32_t bits = __builtin_bit_cast(uint32_t, x);
-  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+template <class T> T __shfl_xor_sync(unsigned lanes, T value, int mask) {
+  return __shfl_sync(lanes, value, threadIdx.x ^ mask);
 }
-struct Move {
-  static void word(void* to, const void* from) {
-    if (((uintptr_t)to | (uintptr_t)from) % 16) emulator::fail(emulator::MISALIGNED);
-    uintptr_t at = (uintptr_t)from;
-    emulator_watch[2] += emulator_watch[0] <= at && at < emulator_watch[1];
-    memcpy(to, from, 16);
-  }
-};
-using Load = Move;
-using Store = Move;
-inline char* shared_at(int offset, int bytes) {
-  if (offset < 0 || offset + bytes > (int64_t)emulator::shared.size())
-    emulator::fail(emulator::OUTSIDE_SHARED);
-  return emulator::shared.data() + offset;
-}
-}  // namespace tvmops

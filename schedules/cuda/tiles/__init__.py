@@ -1,0 +1,1 @@
+"""The tile skeleton that products and chains share: operands, panels, fragments and units."""

@@ -1,0 +1,39 @@
+"""What tensor cores add to a product's error: they round computed operands, and cut off sums."""
+
+import functools
+import operator
+
+import ml_dtypes
+
+from tvmops.ir.factors import factors, is_product, parted, summed_over, unnested
+from tvmops.ir.graph import Node, apply, cast, const, select, times
+from tvmops.runtime.dtypes import BOOL, item_size, numpy_type
+
+_CUT_OFF = 2.0**-24  # Of the sum so far, for each term.
+FLUSHED = 2.0**-126  # A softmax's weight below this is 0.
+
+
+def allowance(total: Node, half: str) -> Node | None:
+    """Return a bound on that error for a sum in a kernel of this type, unless it is no product."""
+    term, summed = unnested(total)
+    varying, scale, counts = parted(term, frozenset(summed))
+    numbers = [factor for factor in factors(varying) if factor.dtype != BOOL]
+    if not is_product(total) or total.dtype != "float32" or len(numbers) < 2:
+        return None
+    # A plain factor with an axis of its own is one side. Each other side is rounded.
+    others = {f: frozenset().union(*(g.axes for g in numbers if g is not f)) for f in numbers}
+    plain = [f for f in numbers if _is_plain(f, half) and not f.axes <= others[f]]
+    rounded = 0 if len(plain) == len(numbers) == 2 else 1 if plain else 2
+    info = ml_dtypes.finfo(numpy_type(half))
+    terms = cast(times(along.extent for along in summed), term.dtype)
+    error = apply("abs", varying) * (terms * _CUT_OFF + rounded * float(info.eps) / 2)
+    if rounded:  # Among the subnormal numbers, the error is a fixed step times the other side.
+        sizes = (select(apply("isnan", f * 0), 0, apply("abs", f)) for f in plain[:1] or numbers)
+        step = const(float(info.smallest_subnormal), term.dtype)
+        error += functools.reduce(operator.add, sizes) * step * 0.5
+    return select(counts, summed_over(error, summed) * apply("abs", scale), 0)
+
+
+def _is_plain(factor: Node, half: str) -> bool:
+    read = factor.args[0] if factor.op == "cast" else factor
+    return read.op == "load" and (read.data.dtype == half or item_size(read.data.dtype) == 1)
