@@ -50,7 +50,7 @@ def test_sampled_candidates_agree_with_the_default(name, target, compilers):
     operator, work, wrt = CALLS[name]
     call, pick = call_of(operator, work, wrt, target), random.Random(name).choice
     space = call.space()
-    assert space or (gpu and name == "product")  # On CUDA a product has no knobs.
+    assert space
     jobs = [
         call.job((("rule", rule), *((f"{rule}.{k}", pick(values)) for k, values in own.items())))
         for rule, own in space.items()
@@ -72,6 +72,13 @@ def test_sampled_candidates_agree_with_the_default(name, target, compilers):
             )
             for a, b in zip((value, *exact), (found, *gradients), strict=True):
                 assert not Expected(str(job.variant.tuning), np.asarray(a)).mismatch(np.asarray(b))
+
+
+def test_cuda_s_tiles_have_knobs():
+    others = {"groups": (2,), "keys": (64,), "value_width": (8,)}
+    heads = Workload((1, 2, 64, 8), dtype="bfloat16", others=others)
+    assert "stages" in call_of(*CALLS["product"], "cuda:sm_90").space()["product"]
+    assert "warps" in call_of(tvmops.attention, heads, ("q",), "cuda:sm_90").space()["chain"]
 
 
 def test_the_search_finds_the_best_early_and_repeats_nothing():

@@ -56,7 +56,8 @@ class Blocking:
         if not light or _registers(p, strip, columns, copies) > self.registers:
             strip = SIDE
         while p.on_tensor_cores and not p.c.peaks and columns > SIDE:
-            if _registers(p, strip, columns, copies) <= self.registers - SIDE * careful:
+            fits = _registers(p, strip, columns, copies) <= self.registers - SIDE * careful
+            if fits and (columns <= 2 * SIDE or not careful):
                 break
             columns //= 2
         tight = _registers(p, strip, columns, copies) >= _TILE_REGISTERS

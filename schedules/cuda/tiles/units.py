@@ -8,10 +8,13 @@ import numpy as np
 
 from tvmops.ir.factors import unmasked
 from tvmops.ir.graph import Node, Operand, apply, loads
-from tvmops.runtime.dtypes import item_size, numpy_type
+from tvmops.runtime.dtypes import item_size
 from tvmops.schedules.cuda.emitter import LANE, WORD_BYTES, CudaEmitter, Registers, primitive, small
 from tvmops.schedules.cuda.tiles.fragments import QUAD, SIDE, Fragments
 from tvmops.schedules.cuda.tiles.panels import Panel
+
+_LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32", "float64")}
+_LARGEST["bfloat16"] = (2 - 2**-7) * 2.0**127
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,7 @@ class Unit(ABC):
 
     def holds(self, value: Node) -> Node:
         """Return the test that a value is finite as an operand."""
-        import ml_dtypes
-
-        return apply("abs", value) <= float(np.float64(ml_dtypes.finfo(numpy_type(self.dtype)).max))
+        return apply("abs", value) <= _LARGEST[self.dtype]
 
     def rounds(self, value: Node) -> bool:
         read = unmasked(value)[1]
