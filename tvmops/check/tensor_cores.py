@@ -23,7 +23,7 @@ def allowance(total: Node, half: str) -> Node | None:
     # A plain factor with an axis of its own is one side. Each other side is rounded.
     others = {f: frozenset().union(*(g.axes for g in numbers if g is not f)) for f in numbers}
     plain = [f for f in numbers if _is_plain(f, half) and not f.axes <= others[f]]
-    rounded = 0 if len(plain) == len(numbers) == 2 else 1 if plain else 2
+    rounded = 0 if half == "float16" or len(plain) == len(numbers) == 2 else 1 if plain else 2
     info = ml_dtypes.finfo(numpy_type(half))
     terms = cast(times(along.extent for along in summed), term.dtype)
     error = apply("abs", varying) * (terms * _CUT_OFF + rounded * float(info.eps) / 2)

@@ -202,4 +202,5 @@ def _weighted(consumer: Consumer, width: Node, half: str | None) -> Product:
         return Product(width, RegisterTiles(consumer.total.dtype), slabs=slabs)
     f = factored(consumer.term, [outer], [width])
     right = Source(f.right, Run.of([width]), Run.of([inner]))
-    return Product(width, unit_for(half, f.right), f, right, slabs=slabs)
+    weights = None if half == "float16" else half  # They are computed, and could underflow.
+    return Product(width, unit_for(weights, f.right), f, right, slabs=slabs)

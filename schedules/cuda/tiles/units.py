@@ -164,12 +164,24 @@ class RegisterTiles(Unit):
 
 
 def unit_for(half: str | None, *operands: Node) -> Unit:
-    """Tensor cores take what a 16-bit kernel computes, but would round an input that is wider."""
+    """Tensor cores take no input that is wider. What is computed needs bfloat16's range."""
     dtype = operands[0].dtype
     inputs = (read.data for x in operands for read in loads([x]) if read.axes == x.axes)
     wider = (b for b in inputs if not b.temporary and b.dtype != half and item_size(b.dtype) > 1)
+    in_range = half != "float16" or all(_is_exact_in_float16(x) for x in operands)
     return (
         TensorCores(half)
-        if half and dtype == "float32" and not any(wider)
+        if half and dtype == "float32" and in_range and not any(wider)
         else RegisterTiles(dtype)
     )
+
+
+def _is_exact_in_float16(x: Node) -> bool:
+    if x.op == "select":
+        return all(_is_exact_in_float16(branch) for branch in x.args[1:])
+    if x.op == "cast":
+        return _is_exact_in_float16(x.args[0])
+    if x.op == "const":
+        return x.data in (0, 1)
+    stored = x.data.dtype if x.op == "load" else x.dtype
+    return stored == "float16" or item_size(stored) == 1

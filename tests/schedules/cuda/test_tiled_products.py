@@ -209,7 +209,7 @@ def test_an_operand_beyond_float16_does_not_spoil_a_result_within_it(settings):
     found = OnGpu(ScheduledForCuda(curved, settings), gpu := CountingEmulator())(a, b, scale)
     exact = curved(*(x.astype(float) for x in (a, b, scale)))
     np.testing.assert_allclose(found, exact, rtol=2e-3, atol=2e-4)
-    assert len(gpu.launches) == 1 + bool(settings) and gpu.launches[-1].matrix_instructions
+    assert gpu.launches and not any(launch.matrix_instructions for launch in gpu.launches)
 
 
 def test_an_input_of_float32_is_not_rounded():
@@ -257,3 +257,15 @@ def test_a_dear_operand_with_several_axes_is_worked_out_once():
     found = OnGpu(ScheduledForCuda(squashed, LARGE_TILES), gpu := CountingEmulator())(a, b)
     np.testing.assert_allclose(found, np.einsum("tkli,tklj->tij", np.tanh(a), b), atol=1e-12)
     assert len(gpu.launches) == 2
+
+
+def test_an_operand_too_small_for_float16_keeps_its_digits():
+    @tvmops.operator(x="n k", g="k", w="o k")
+    def scaled(x, g, w):
+        k = te.reduce_axis((0, x.shape[1]))
+        shape = (x.shape[0], w.shape[0])
+        return te.compute(shape, lambda i, o: te.sum(x[i, k] * g[k] * w[o, k], axis=k))
+
+    x, g = np.full((40, 64), 2**-14, np.float16), np.full(64, 2**-14, np.float16)
+    w = np.full((48, 64), 2**14, np.float16)
+    np.testing.assert_array_equal(OnGpu(scaled, GPU)(x, g, w), np.full((40, 48), 2**-8))
