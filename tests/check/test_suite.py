@@ -84,7 +84,7 @@ def failures(operator, count=6, **faults):
     """Return the types of what fails, over the first few cases."""
     suite = Suite(operator)
     first = list(itertools.islice(suite._cases.of(suite.groups[0]), count))
-    suite._placed, suite._cases.of = Spoiled(operator, **faults), lambda group: first
+    suite._placed, suite._cases.of = Spoiled(operator, **faults), lambda *_: first
     return [type(failure) for failure in suite.run(suite.groups[0]).failures]
 
 
