@@ -113,4 +113,4 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_the_loss_fails(library, fault):
-    assert failures(library["softmax_with_cross_entropy"], 11, **FAULTS[fault])
+    assert failures(library["softmax_with_cross_entropy"], 14, **FAULTS[fault])
