@@ -15,7 +15,7 @@ SHAPES = [
     (1, 1, 2, 600, 64, 64),
 ]
 # Of the largest element: a few roundings of the type, or the accuracy of float32's sums.
-LIMITS = {"bfloat16": 2**-6, "float32": 2e-5}
+LIMITS = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 2e-5}
 
 
 @pytest.fixture
@@ -25,16 +25,9 @@ def attention(kernels, gpu):
 
 def heads(dtype, count, groups, n, m, d, e):
     rng = np.random.default_rng(0)
-    shapes = {
-        "q": (count, n, d),
-        "k": (groups, m, d),
-        "v": (groups, m, e),
-        "upstream": (count, n, e),
-    }
-    return {
-        name: rng.normal(size=(1, *shape)).astype(numpy_type(dtype))
-        for name, shape in shapes.items()
-    }
+    shapes = (count, n, d), (groups, m, d), (groups, m, e), (count, n, e)
+    arrays = (rng.normal(size=(1, *shape)).astype(numpy_type(dtype)) for shape in shapes)
+    return dict(zip(("q", "k", "v", "upstream"), arrays, strict=True))
 
 
 def everything(operator, arrays, **options):

@@ -6,10 +6,11 @@ import operator
 import ml_dtypes
 
 from tvmops.ir.factors import factors, is_product, parted, summed_over, unnested
-from tvmops.ir.graph import Node, apply, cast, const, select, times
+from tvmops.ir.graph import Node, apply, cast, const, select, times, walk
 from tvmops.runtime.dtypes import BOOL, item_size, numpy_type
 
 _CUT_OFF = 2.0**-24  # Of the sum so far, for each term.
+_SUBNORMAL = 2.0**-133  # The step of bfloat16's smallest numbers. TF32's is finer.
 FLUSHED = 2.0**-126  # A softmax's weight below this is 0.
 
 
@@ -22,14 +23,17 @@ def allowance(total: Node, half: str) -> Node | None:
         return None
     # A plain factor with an axis of its own is one side. Each other side is rounded.
     others = {f: frozenset().union(*(g.axes for g in numbers if g is not f)) for f in numbers}
-    plain = [f for f in numbers if _is_plain(f, half) and not f.axes <= others[f]]
-    rounded = 0 if half == "float16" or len(plain) == len(numbers) == 2 else 1 if plain else 2
+    pairs = (node.args for node in walk([varying]) if node.op == "mul")
+    squared = {f for a, b in pairs for f in factors(a) if f in factors(b)}
+    plain = [f for f in numbers if _is_plain(f, half) and f not in squared and f.axes - others[f]]
+    both = 0 if half == "float16" else 2  # With no plain side, that type takes register tiles.
+    rounded = 0 if len(plain) == len(numbers) == 2 else 1 if plain else both
     info = ml_dtypes.finfo(numpy_type(half))
     terms = cast(times(along.extent for along in summed), term.dtype)
     error = apply("abs", varying) * (terms * _CUT_OFF + rounded * float(info.eps) / 2)
     if rounded:  # Among the subnormal numbers, the error is a fixed step times the other side.
         sizes = (select(apply("isnan", f * 0), 0, apply("abs", f)) for f in plain[:1] or numbers)
-        step = const(float(info.smallest_subnormal), term.dtype)
+        step = const(_SUBNORMAL, term.dtype)
         error += functools.reduce(operator.add, sizes) * step * 0.5
     return select(counts, summed_over(error, summed) * apply("abs", scale), 0)
 

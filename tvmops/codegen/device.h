@@ -110,6 +110,19 @@ template <bool TRANSPOSED> TVMOPS_INLINE void load_matrices(uint32_t* to, int fr
   }
 TVMOPS_TENSOR_CORES(float16, "f16")
 TVMOPS_TENSOR_CORES(bfloat16, "bf16")
+
+// The same for 16 by 8 and 8 by 8, in TF32.
+TVMOPS_INLINE void mma_tf32(float* upper, float* lower, const uint32_t* a, const uint32_t* b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+               "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+TVMOPS_INLINE uint32_t to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
 }  // namespace tvmops
 #endif
 
@@ -125,6 +138,11 @@ TVMOPS_INLINE void barrier() { __syncthreads(); }
 TVMOPS_INLINE bool any_thread(bool test) { return __syncthreads_or(test); }  // A barrier too.
 template <class T> TVMOPS_INLINE T from_lane(T value, int lane) {
   return __shfl_sync(0xffffffff, value, lane);
+}
+
+TVMOPS_INLINE void mma_tf32_by_float16(float* upper, float* lower, const uint32_t* a, uint32_t pair) {
+  uint32_t b[2] = {__float_as_uint(from_float16(pair)), __float_as_uint(from_float16(pair >> 16))};
+  mma_tf32(upper, lower, a, b);
 }
 
 // Rounding the product costs exp a relative 6e-8 for each unit of x: 7e-6 at the very most.

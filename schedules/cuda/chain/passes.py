@@ -19,7 +19,13 @@ from tvmops.schedules.chain import TILE, Chain, Consumer
 from tvmops.schedules.cuda.tiles.factoring import Factored, factored
 from tvmops.schedules.cuda.tiles.panels import Source
 from tvmops.schedules.cuda.tiles.spans import Run
-from tvmops.schedules.cuda.tiles.units import RegisterTiles, TensorCores, Unit, unit_for
+from tvmops.schedules.cuda.tiles.units import (
+    RegisterTiles,
+    TensorCores,
+    Unit,
+    unit_for,
+    unit_for_weights,
+)
 
 SLAB_BYTES = 128  # Of each point's features, in one panel.
 SLABS = 2  # In a chunk, which is one step of the pipeline: 128 features of 16 bits.
@@ -202,5 +208,4 @@ def _weighted(consumer: Consumer, width: Node, half: str | None) -> Product:
         return Product(width, RegisterTiles(consumer.total.dtype), slabs=slabs)
     f = factored(consumer.term, [outer], [width])
     right = Source(f.right, Run.of([width]), Run.of([inner]))
-    weights = None if half == "float16" else half  # They are computed, and could underflow.
-    return Product(width, unit_for(weights, f.right), f, right, slabs=slabs)
+    return Product(width, unit_for_weights(half, f.right), f, right, slabs=slabs)

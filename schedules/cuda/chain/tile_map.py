@@ -79,7 +79,7 @@ class TileMap:
         if product:
             if careful and product.may_spoil:
                 spoilt = finite_part(self.emit, product, tile.values)
-            tile.values = product.unit.packed(self.emit, tile.values)
+            tile.values = product.unit.as_weights(self.emit, tile.values)
         return Weights(tile, spoilt)
 
     def _raise_peaks(self, tiles: Tiles) -> dict[Node, Fragments]:

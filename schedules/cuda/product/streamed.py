@@ -6,7 +6,18 @@ terms. Otherwise each lane has a chunk of points, and a few lanes share those po
 
 from functools import partial
 
-from tvmops.ir.graph import TRUE, Node, apply, cast, ceil_div, const, maximum, minimum, select
+from tvmops.ir.graph import (
+    TRUE,
+    Node,
+    apply,
+    cast,
+    ceil_div,
+    const,
+    loads,
+    maximum,
+    minimum,
+    select,
+)
 from tvmops.ir.indexing import unravelled
 from tvmops.runtime.dtypes import INDEX, item_size
 from tvmops.schedules.cuda.emitter import (
@@ -62,9 +73,10 @@ class Streamed:
 
     def launch(self, parts: Parts) -> Launch:
         tasks = ceil_div(self._warps * parts.count, _WARPS)
-        return Launch(
-            tasks, const(_WARPS * WARP), partial(self._task, parts), most_threads=3 * _WARPS * WARP
-        )
+        # Blocks that share a multiprocessor's registers. Further arrays need more for each.
+        threads, blocks = _WARPS * WARP, 3 if len(loads([self._p.f.term])) <= 2 else 2
+        task = partial(self._task, parts)
+        return Launch(tasks, const(threads), task, most_threads=blocks * threads)
 
     def _task(self, parts: Parts, emit: CudaEmitter, number: Node) -> None:
         p, slots, width = self._p, self._slots, self._across * self._slots

@@ -44,6 +44,10 @@ class Unit(ABC):
     def packed(self, emit: CudaEmitter, values: Registers) -> Registers:
         """Return values as operands."""
 
+    def as_weights(self, emit: CudaEmitter, values: Registers) -> Registers:
+        """Return a tile's values as `from_tile` takes them."""
+        return self.packed(emit, values)
+
     @abstractmethod
     def read(
         self, emit: CudaEmitter, panel: Panel, first: tuple[Operand, Node], step: Node, left: bool
@@ -52,7 +56,7 @@ class Unit(ABC):
 
     @abstractmethod
     def from_tile(self, emit: CudaEmitter, tile: Fragments, strip: Node, step: Node) -> Registers:
-        """Return a left operand from 16 rows of a tile, whose values have been `packed`."""
+        """Return a left operand from 16 rows of a tile."""
 
     @abstractmethod
     def add(
@@ -117,6 +121,35 @@ class TensorCores(Unit):
             emit.do(f"mma_{self.dtype}", *rows, a.pointer(), b.pointer(2 * half))
 
 
+class RangedTensorCores(TensorCores):
+    """Weights times float16, in `mma.sync.m16n8k8`: TF32 is float16 with float32's range.
+
+    A lane has two neighbouring terms of both operands, and gives them as its terms t and t + 4.
+    """
+
+    def holds(self, value: Node) -> Node:
+        return apply("abs", value) <= _LARGEST["bfloat16"]
+
+    def as_weights(self, emit: CudaEmitter, values: Registers) -> Registers:
+        rounded = Registers(emit, "uint32", values.count)
+        with emit.unrolled(values.count) as n:
+            rounded[n] = primitive("to_tf32", "uint32", values[n])
+        return rounded
+
+    def from_tile(self, emit: CudaEmitter, tile: Fragments, strip: Node, step: Node) -> Registers:
+        held = Registers(emit, "uint32", 8)
+        with emit.unrolled(8) as n:
+            held[n] = tile.values[tile.index(strip * 2 + n % 2, step * QUAD + n // 2)]
+        return held
+
+    def add(
+        self, emit: CudaEmitter, sums: Fragments, at: tuple[Node, Node], a: Registers, b: Registers
+    ) -> None:
+        with emit.unrolled(2) as k, emit.unrolled(2) as half:
+            rows = (sums.values.pointer(sums.index(at[0] + n, at[1] + 2 * half)) for n in (0, 1))
+            emit.do("mma_tf32_by_float16", *rows, a.pointer(4 * k), b[2 * half + k])
+
+
 class RegisterTiles(Unit):
     """Fused multiply-adds. A lane reads a word of terms for each of its rows and slots."""
 
@@ -174,6 +207,12 @@ def unit_for(half: str | None, *operands: Node) -> Unit:
         if half and dtype == "float32" and in_range and not any(wider)
         else RegisterTiles(dtype)
     )
+
+
+def unit_for_weights(half: str | None, right: Node) -> Unit:
+    """The left operand is computed, and comes from registers."""
+    unit = unit_for(half, right)
+    return RangedTensorCores("float16") if unit == TensorCores("float16") else unit
 
 
 def _is_exact_in_float16(x: Node) -> bool:

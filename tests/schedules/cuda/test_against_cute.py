@@ -19,7 +19,11 @@ pytestmark = pytest.mark.skipif(nvcc.find() is None, reason="needs nvcc")
 
 CUTE = f"-I{Path(tvm.__file__).parent}/3rdparty/cutlass/include"
 PRIMITIVES = Path(nvcc.__file__).with_name("device.h").read_text()
-TYPES = {"float16": "F16F16", "bfloat16": "BF16BF16"}
+TYPES = {
+    "float16": "16x8x16_F32F16F16F32",
+    "bfloat16": "16x8x16_F32BF16BF16F32",
+    "tf32": "16x8x8_F32TF32TF32F32",
+}
 
 PRINTER = """
 #include <cstdio>
@@ -46,13 +50,12 @@ int main() {
   printf("\\"\\": 0}");
 }
 """
-KERNELS = """
-extern "C" __global__ void mma_float16(float* c, uint32_t* a, uint32_t* b) {
-  int i = threadIdx.x; tvmops::mma_float16(c + 4 * i, c + 4 * i + 2, a + 4 * i, b + 2 * i);
-}
-extern "C" __global__ void mma_bfloat16(float* c, uint32_t* a, uint32_t* b) {
-  int i = threadIdx.x; tvmops::mma_bfloat16(c + 4 * i, c + 4 * i + 2, a + 4 * i, b + 2 * i);
-}
+MMA = """
+extern "C" __global__ void mma_TYPE(float* c, uint32_t* a, uint32_t* b) {
+  int i = threadIdx.x; tvmops::mma_TYPE(c + 4 * i, c + 4 * i + 2, a + 4 * i, b + 2 * i);
+}"""
+KERNELS = "".join(MMA.replace("TYPE", dtype) for dtype in TYPES)
+KERNELS += """
 extern "C" __global__ void ldmatrix(uint32_t* to, uint16_t* rows, int64_t transposed) {
   int i = threadIdx.x, place = 16 * (i * 5 % 32);
   tvmops::keep<8>(rows + 8 * i, place);
@@ -71,7 +74,7 @@ extern "C" __global__ void swizzle(int64_t* to, int64_t line) {
 def layouts(tmp_path_factory):
     """For each lane and each of its values, the element's number in a column-major matrix."""
     shown = [
-        f'show<MMA_Traits<SM80_16x8x16_F32{kinds}F32_TN>::{side}Layout>("{dtype} {side}", 1);'
+        f'show<MMA_Traits<SM80_{kinds}_TN>::{side}Layout>("{dtype} {side}", 1);'
         for dtype, kinds in TYPES.items()
         for side in "ABC"
     ]
@@ -96,12 +99,13 @@ def emulate(name, *arguments):
 @pytest.mark.parametrize("dtype", TYPES)
 def test_the_model_of_mma(layouts, dtype):
     rng = np.random.default_rng(0)
-    a, b, c = (rng.integers(-99, 99, shape) for shape in ((16, 16), (8, 16), (16, 8)))
+    terms = 8 if dtype == "tf32" else 16
+    a, b, c = (rng.integers(-99, 99, shape) for shape in ((16, terms), (8, terms), (16, 8)))
 
     def fragment(matrix, side, kind):
         return matrix.ravel("F")[layouts[f"{dtype} {side}"]].astype(kind)
 
-    half = getattr(ml_dtypes, dtype, np.float16)
+    half = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "tf32": np.float32}[dtype]
     sums = fragment(c, "C", np.float32)
     emulate(f"mma_{dtype}", sums, fragment(a, "A", half), fragment(b, "B", half))
     assert (sums == fragment(a @ b.T + c, "C", np.float32)).all()
@@ -126,7 +130,7 @@ def test_each_instruction_takes_its_operands_as_cute_gives_them():
     pairs = [
         (
             f"tvmops::mma_{dtype}(c, c + 2, r, r + 4)",
-            f"cute::SM80_16x8x16_F32{kinds}F32_TN::fma(c[0], c[1], c[2], c[3], "
+            f"cute::SM80_{kinds}_TN::fma(c[0], c[1], c[2], c[3], "
             "r[0], r[1], r[2], r[3], r[4], r[5], c[0], c[1], c[2], c[3])",
         )
         for dtype, kinds in TYPES.items()

@@ -79,6 +79,16 @@ def test_any_setting_gives_right_results(seed):
     assert_within_limits(operator, SHAPES, (BFLOAT16, np.float32)[seed % 4 == 3], causal=True)
 
 
+def test_weights_too_small_for_float16_keep_their_digits_on_tensor_cores():
+    q, k, v = np.zeros((3, 1, 1, 64, 16), np.float16)
+    q[..., 0], k[:, :, 1:, 0], v[:, :, 1:] = 1, -20, 2**15  # Weights of 2e-9 carry the result.
+    found = OnGpu(tvmops.attention, gpu := CountingEmulator())(q, k, v, scale=1.0)
+    np.testing.assert_allclose(found, 63 * np.exp(-20) * 2**15, rtol=2**-10)
+    OnGpu(tvmops.attention, twin := CountingEmulator())(*(x.astype(BFLOAT16) for x in (q, k, v)))
+    ours, bfloat16 = (sum(x.matrix_instructions for x in g.launches) for g in (gpu, twin))
+    assert ours == 1.5 * bfloat16 > 0  # The second product takes two instructions for one.
+
+
 def test_only_a_gpu_s_limits_allow_for_rounded_weights():
     inputs = heads(*SHAPES[0])
     upstream, oracle = inputs.pop("upstream"), oracle_for(tvmops.attention)

@@ -269,3 +269,15 @@ def test_an_operand_too_small_for_float16_keeps_its_digits():
     x, g = np.full((40, 64), 2**-14, np.float16), np.full(64, 2**-14, np.float16)
     w = np.full((48, 64), 2**14, np.float16)
     np.testing.assert_array_equal(OnGpu(scaled, GPU)(x, g, w), np.full((40, 48), 2**-8))
+
+
+def test_the_checker_takes_a_square_for_a_computed_operand():
+    @tvmops.operator(x="n k", w="o k")
+    def squares(x, w):
+        def element(i, o):
+            return over(te.sum, x.shape[1], lambda k: x[i, k] * x[i, k] * w[o, k])
+
+        return te.compute((x.shape[0], w.shape[0]), element)
+
+    x, w = operands("ik,jk->ij", (70, 64, 70), BFLOAT16)
+    assert max(errors(OnGpu(squares, GPU), squares, {"x": x, "w": w}, {}).values()) <= 1

@@ -1,6 +1,7 @@
 // Conversions, and the tensor cores' instructions lane by lane. The tests compare their layouts
 // with CuTe's.
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 
 namespace emulator {
 // What each thread has given to the instruction at which its warp waits.
@@ -31,16 +32,19 @@ static float truncated_sum(const double* terms, int count) {
   return isfinite(sum) && fabs(sum) > fabs(units * unit) ? nextafterf(sum, 0) : sum;
 }
 
-static void multiply_fragments() {
+// A register holds `PACKED` neighbouring terms, and the instruction has 8 times as many.
+template <int PACKED> void multiply_fragments() {
   auto lanes = given + threadIdx.x / WARP * WARP;
   for (int row = 0; row < 16; ++row)
     for (int column = 0; column < 8; ++column) {
       float& sum = lanes[row % 8 * 4 + column / 2].sums[row / 8][column % 2];
-      double terms[17];
-      for (int k = 0; k < 16; ++k)
-        terms[k] = (double)lanes[row % 8 * 4 + k % 8 / 2].a[k / 8 * 4 + row / 8 * 2 + k % 2] *
-                   lanes[column * 4 + k % 8 / 2].b[k / 8 * 2 + k % 2];
-      terms[16] = sum, sum = truncated_sum(terms, 17);
+      double terms[8 * PACKED + 1];
+      for (int k = 0; k < 8 * PACKED; ++k) {
+        int lane = k / PACKED % 4, later = k / PACKED / 4, own = k % PACKED;
+        terms[k] = (double)lanes[row % 8 * 4 + lane].a[(later * 2 + row / 8) * PACKED + own] *
+                   lanes[column * 4 + lane].b[later * PACKED + own];
+      }
+      terms[8 * PACKED] = sum, sum = truncated_sum(terms, 8 * PACKED + 1);
     }
   trace(MATRIX, nullptr, 0, 0);
 }
@@ -51,7 +55,7 @@ static void mma(float (*widened)(uint16_t), float* upper, float* lower, const ui
   own.sums[0] = upper, own.sums[1] = lower;
   for (int i = 0; i < 8; ++i) own.a[i] = widened(a[i / 2] >> i % 2 * 16);
   for (int i = 0; i < 4; ++i) own.b[i] = widened(b[i / 2] >> i % 2 * 16);
-  wait_for_warp(multiply_fragments);
+  wait_for_warp(multiply_fragments<2>);
 }
 }  // namespace emulator
 
@@ -86,5 +90,17 @@ template <bool TRANSPOSED> TVMOPS_TRACED void load_matrices(uint32_t* to, int fr
   }
 TVMOPS_TENSOR_CORES(float16)
 TVMOPS_TENSOR_CORES(bfloat16)
+
+constexpr uint32_t TF32_BITS = 0xffffe000;  // The instruction ignores the others.
+inline uint32_t to_tf32(float x) {
+  return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & TF32_BITS;
+}
+inline void mma_tf32(float* upper, float* lower, const uint32_t* a, const uint32_t* b) {
+  auto& own = emulator::given[threadIdx.x];
+  own.sums[0] = upper, own.sums[1] = lower;
+  for (int i = 0; i < 4; ++i) own.a[i] = __uint_as_float(a[i] & TF32_BITS);
+  for (int i = 0; i < 2; ++i) own.b[i] = __uint_as_float(b[i] & TF32_BITS);
+  emulator::wait_for_warp(emulator::multiply_fragments<1>);
+}
 }  // namespace tvmops
 
