@@ -41,7 +41,7 @@ def compile_program(traced, machine, level=None, rules=RULES, variant=None):
         folder = Path(name)
         module = llvm_codegen.machine_code(functions, level or runnable_levels()[0])
         module.write_to_file(str(folder / "kernel.o"))
-        toolchain.link("test", [folder / "kernel.o"], folder / "kernel.so")
+        toolchain.link("test", [toolchain.CPU_LAUNCHER, folder / "kernel.o"], folder / "kernel.so")
         return CpuKernel(open_library(folder / "kernel.so"), "kernel", variant)
 
 

@@ -50,7 +50,7 @@ def _module():
     with tempfile.TemporaryDirectory() as folder:
         source, module = Path(folder, "kernels.c"), Path(folder, "kernels.so")
         source.write_text("#include <stdint.h>\n#include <unistd.h>\n" + "".join(kernels))
-        toolchain.link("scale", [source], module)
+        toolchain.link("scale", [toolchain.CPU_LAUNCHER, source], module)
         return module.read_bytes()
 
 

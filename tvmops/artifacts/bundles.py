@@ -37,7 +37,7 @@ def build(
         compile_all(jobs, work, done)
         for level in dict.fromkeys(job.level for job in jobs):
             own = [job for job in jobs if job.level == level]
-            link(str(folder), own, work, linked := work / "module")
+            link(str(folder), own, work, linked := work / "module", portable=True)
             stem, suffix = f"kernels-{level.replace(':', '-')}", "zip" if own[0].is_cuda else "so"
             modules.append(Module(level, *add(stem, suffix, linked.read_bytes())))
     for name in dict.fromkeys(job.name for job in jobs):

@@ -32,8 +32,7 @@ MOST_HELPERS = 16
 def check_tools(jobs: Sequence[Job]) -> None:
     subject = jobs[0].name
     check_tvm(subject)
-    if not all(job.is_cuda for job in jobs):
-        check_c_compiler(subject)
+    check_c_compiler(subject)
     if any(job.is_cuda and job.level != EMULATED for job in jobs):
         nvcc.check(subject)
 

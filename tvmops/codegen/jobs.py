@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Protocol
 
 from tvmops.codegen import toolchain
+from tvmops.codegen.cuda_launcher import launcher
 from tvmops.ir.graph import argument, const
 from tvmops.ir.program import Program
 from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.cuda.gpu import PORTABLE
+from tvmops.runtime.cuda.kernel import DESCRIPTION, LAUNCHER
+from tvmops.runtime.cuda.launches import Description
 from tvmops.runtime.signature import INNER, Signature, size_slot
 from tvmops.runtime.tuning import main_axes
 from tvmops.runtime.variant import Variant
@@ -97,15 +100,36 @@ class Job:
     def object_file(self, folder: Path) -> Path:
         return folder / f"{self.symbol}.{self.level}.o"
 
+    def cuda_file(self, folder: Path, suffix: str) -> bytes:
+        """Return one of the files that compiling for CUDA has left."""
+        with zipfile.ZipFile(self.object_file(folder)) as archive:
+            return archive.read(self.symbol + suffix)
 
-def link(subject: str, jobs: Sequence[Job], folder: Path, module: Path) -> None:
+    def launches(self, folder: Path) -> Description:
+        return Description.from_json(self.cuda_file(folder, DESCRIPTION))
+
+    def launcher(self, folder: Path) -> str:
+        return launcher(self.symbol, self.operator._signature, self.served, self.launches(folder))
+
+
+def link(
+    subject: str, jobs: Sequence[Job], folder: Path, module: Path, portable: bool = False
+) -> None:
     """Join the object files of jobs for one level into a module."""
     objects = [job.object_file(folder) for job in jobs]
     if not jobs[0].is_cuda:
-        toolchain.link(subject, objects, module)
+        toolchain.link(subject, [toolchain.CPU_LAUNCHER, *objects], module, portable=portable)
         return
+    source, library = (module.with_name(f"{module.name}.launcher.{end}") for end in ("c", "so"))
+    source.write_text("".join(['#include "queue.h"\n', *(job.launcher(folder) for job in jobs)]))
+    toolchain.link(subject, [source], library, portable=portable)
     with zipfile.ZipFile(module, "w") as whole:
+
+        def add(name: str, data: bytes) -> None:  # A ZipInfo has no date, so a build repeats.
+            whole.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+
+        add(LAUNCHER, library.read_bytes())
         for path in objects:
             with zipfile.ZipFile(path) as part:
-                for name in part.namelist():  # A ZipInfo has no date, so a build is repeatable.
-                    whole.writestr(zipfile.ZipInfo(name), part.read(name), zipfile.ZIP_DEFLATED)
+                for name in part.namelist():
+                    add(name, part.read(name))

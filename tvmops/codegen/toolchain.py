@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import shlex
 import shutil
 import sys
@@ -19,7 +20,13 @@ from tvmops.errors import UnavailableError
 
 TVM_VERSIONS = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
 _TVM_MODULES = {"apache-tvm": "tvm", "apache-tvm-ffi": "tvm_ffi"}
-_LAUNCHER = Path(__file__).with_name("launcher.c")
+CPU_LAUNCHER = Path(__file__).with_name("launcher.c")
+_FLAGS = (
+    *("-std=gnu11", "-O1", "-fwrapv", "-s", f"-I{CPU_LAUNCHER.parent}"),
+    "-Wl,-Bsymbolic-functions",  # A kernel calls its own steps, whatever else is loaded.
+    # Some systems' compilers assume a recent processor.
+    *(["-march=x86-64"] if platform.machine() == "x86_64" else []),
+)
 
 
 def installed_version(package: str) -> str | None:
@@ -128,19 +135,33 @@ def work_folder(subject: str) -> Iterator[Path]:
         ) from None
 
 
-def link(subject: str, objects: Sequence[Path], library: Path) -> None:
-    """Link compiled kernels and the launcher into a module that needs only the C library."""
-    command = [
-        *check_c_compiler(subject),
-        "-std=gnu11",
-        "-O1",
-        "-shared",
-        "-fPIC",
-        "-pthread",
-        "-s",
-        "-Wl,-Bsymbolic",  # A kernel calls its own steps, whatever else is loaded.
+def link(
+    subject: str, files: Sequence[Path], library: Path, *flags: str, portable: bool = False
+) -> None:
+    """Link object files and C sources into a library that needs only the C library.
+
+    A `portable` one names no version of glibc's functions, so an older glibc loads it too.
+    """
+    libraries = _empty_glibc(subject, library.parent) if portable else ["-pthread", "-lm"]
+    _run_c_compiler(subject, library, *_FLAGS, *flags, *map(str, files), *libraries)
+
+
+def _empty_glibc(subject: str, folder: Path) -> list[str]:
+    """Return flags that link to glibc's names alone. Before 2.34 it was in four files."""
+    stubs = [folder / name for name in ("libm.so.6", "libpthread.so.0", "libdl.so.2", "libc.so.6")]
+    for stub in (stub for stub in stubs if not stub.exists()):
+        _run_c_compiler(subject, stub, "-nostdlib", f"-Wl,-soname,{stub.name}", "-xc", os.devnull)
+    # Packed relocations are some systems' default, and need the loader of glibc 2.36.
+    return [
+        "-nodefaultlibs",
+        "-Wl,--no-as-needed,-z,nopack-relative-relocs",
+        *map(str, stubs),
+        "-lgcc",
     ]
-    command += [str(_LAUNCHER), *map(str, objects), "-lm", "-o", str(library)]
+
+
+def _run_c_compiler(subject: str, library: Path, *words: str) -> None:
+    command = [*check_c_compiler(subject), "-shared", "-fPIC", *words, "-o", str(library)]
     done = run_tool(command)
     if done.returncode or not library.exists():
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]

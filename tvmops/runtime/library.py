@@ -43,17 +43,11 @@ class CpuKernel:
         self._run.restype = ctypes.c_int64
 
     def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
-        varying = [each.name for each in self.variant.parameters if each.role in PER_CALL]
-        pack, ordered = struct.Struct(f"{len(varying)}Q").pack, operator.itemgetter(*varying)
-        values = [scalars[each.name] for each in self.variant.parameters[len(varying) :]]
-        rest = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
-        launch, entry = self._run, self._entry
+        pack, launch, entry = argument_packer(self.variant, scalars), self._run, self._entry
 
         def run(backend: Any, words: Mapping[str, int]) -> int:
             count = backend.thread_count()
-            status = launch(
-                entry, pack(*ordered(words)) + rest, count, threads.openmp() if count > 1 else None
-            )
+            status = launch(entry, pack(words), count, threads.openmp() if count > 1 else None)
             if status == _NO_MEMORY:
                 raise MemoryError(
                     "tvmops: there is not enough memory for a kernel's working space."
@@ -63,17 +57,24 @@ class CpuKernel:
         return run
 
 
+def argument_packer(
+    variant: Variant, scalars: Mapping[str, float]
+) -> Callable[[Mapping[str, int]], bytes]:
+    """Return a function from the values of a kernel's `PER_CALL` parameters to all of them."""
+    varying = [each.name for each in variant.parameters if each.role in PER_CALL]
+    pack, ordered = struct.Struct(f"{len(varying)}Q").pack, operator.itemgetter(*varying)
+    values = [scalars[each.name] for each in variant.parameters[len(varying) :]]
+    rest = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
+    return lambda words: pack(*ordered(words)) + rest
+
+
 def open_library(path: Path, code: bytes | None = None) -> ctypes.CDLL:
     """Load a module, which stays loaded until the process ends. `code` is its verified content.
 
     It runs from a private copy, since overwriting a mapped file would crash the process.
     """
     with contextlib.suppress(OSError, AttributeError):  # Some systems run no code from memory.
-        code = code or path.read_bytes()
-        digest = hashlib.sha256(code).digest()
-        if digest not in _loaded:
-            _loaded[digest] = _from_memory(code, digest)
-        return _loaded[digest]
+        return from_memory(code or path.read_bytes())
     try:
         return ctypes.CDLL(str(path.absolute()))
     except OSError as error:
@@ -81,7 +82,14 @@ def open_library(path: Path, code: bytes | None = None) -> ctypes.CDLL:
         raise UnavailableError(f"{path}: the system cannot load this module: {reason}.") from None
 
 
-def _from_memory(code: bytes, digest: bytes) -> ctypes.CDLL:
+def from_memory(code: bytes) -> ctypes.CDLL:
+    digest = hashlib.sha256(code).digest()
+    if digest not in _loaded:
+        _loaded[digest] = _private_copy(code, digest)
+    return _loaded[digest]
+
+
+def _private_copy(code: bytes, digest: bytes) -> ctypes.CDLL:
     with os.fdopen(os.memfd_create("tvmops"), "wb") as file:
         file.write(code)
         file.flush()

@@ -80,11 +80,18 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(name: str, *args: Any) -> None:
-    status = getattr(_library(), name)(*args)
+    if status := getattr(_library(), name)(*args):
+        raise failure(status)
+
+
+def failure(status: int) -> Exception:
     if status == _OUT_OF_MEMORY:
-        raise MemoryError("tvmops: the GPU is out of memory.")
-    if status:
-        raise _Refused(status)
+        return MemoryError("tvmops: the GPU is out of memory.")
+    return _Refused(status)
+
+
+def launch_function() -> c_void_p:
+    return ctypes.cast(_library().cuLaunchKernel, c_void_p)
 
 
 def _get(kind: Any, name: str, *args: Any) -> Any:

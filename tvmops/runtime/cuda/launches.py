@@ -35,6 +35,10 @@ class Description:
     steps: list[KernelLaunch]
     values: list[Formula] = field(default_factory=list)
 
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.name for step in self.steps))
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
