@@ -54,6 +54,7 @@ bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/exported.py
 
 # Renews the shipped records for this processor. It goes on from build/tuning, if that is there.
 tuning-logs: .venv/base.installed
@@ -68,9 +69,10 @@ perplexity: .venv/dev.installed .venv/examples.installed
 	$(BIN)/python examples/perplexity.py --bundle $(BUNDLE)
 
 gpu-kit: .venv/base.installed
-	$(if $(GIVEN_BUNDLE),,$(BIN)/tvmops build -o $(KIT_BUNDLE) --target cpu --target cuda)
+	$(if $(GIVEN_BUNDLE),,$(BIN)/tvmops build -o $(KIT_BUNDLE) --target cpu --target cuda:$(KIT_CHIP))
+	$(BIN)/tvmops export $(LOSS) -o build/kit-loss.so --target cuda:$(KIT_CHIP) --dtype float32
 	$(BIN)/python benchmarks/prebuilt.py build build/kit-prebuilt --chip $(KIT_CHIP)
-	$(BIN)/python gpu_kit/pack.py "$(KIT_BUNDLE)" --prebuilt build/kit-prebuilt $(if $(KIT_PYTHON),--python $(KIT_PYTHON))
+	$(BIN)/python gpu_kit/pack.py "$(KIT_BUNDLE)" --prebuilt build/kit-prebuilt --export build/kit-loss.so $(if $(KIT_PYTHON),--python $(KIT_PYTHON))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,7 @@ from tvmops.runtime import manifest
 from tvmops.runtime.bundle import load
 
 ROOT = Path(__file__).resolve().parent.parent
+RUNTIME = ROOT / "deploy/pyproject.toml"
 NAME = "tvmops-gpu-kit"
 LIMIT_MIB = 50
 GLIBC_MINORS = range(17, 29)  # Up to glibc 2.28, which PyTorch's own wheels need.
@@ -25,8 +26,7 @@ _NO_CACHES = shutil.ignore_patterns("__pycache__")
 
 def requirements() -> list[str]:
     """Return what a bundle and the tests need, which is neither TVM nor its FFI."""
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [*(name for name in needed if not name.startswith("apache-tvm")), "pytest"]
+    return [*tomllib.loads(RUNTIME.read_text())["project"]["dependencies"], "pytest"]
 
 
 def copy_bundle(bundle: Path, to: Path) -> None:
@@ -59,8 +59,7 @@ def collect_wheels(python: str, to: Path) -> None:
     # Built from a copy, since setuptools would pack the stale files of an earlier build.
     with tempfile.TemporaryDirectory() as source:
         shutil.copytree(ROOT / "tvmops", Path(source, "tvmops"), ignore=_NO_CACHES)
-        for name in ("pyproject.toml", "README.md"):
-            shutil.copy(ROOT / name, source)
+        shutil.copy(RUNTIME, source)
         _pip("wheel", "--no-deps", f"--wheel-dir={to}", source)
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in GLIBC_MINORS)]
     wanted = [f"--python-version={python}", *(f"--platform={t}_{platform.machine()}" for t in tags)]
@@ -92,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path, help="a bundle with CPU and CUDA modules")
     parser.add_argument("--prebuilt", type=Path, help="a folder from benchmarks/prebuilt.py")
+    parser.add_argument("--export", type=Path, help="an export of the loss, for CUDA")
     parser.add_argument(
         "--python", default=".".join(platform.python_version_tuple()[:2]), help="the host's version"
     )
@@ -107,6 +107,8 @@ def main() -> None:
             sys.exit(str(error))
         if args.prebuilt:
             shutil.copytree(args.prebuilt, kit / "prebuilt")
+        if args.export:
+            shutil.copy(args.export, kit / "loss.so")
         collect_wheels(args.python, kit / "wheels")
         shutil.copytree(ROOT / "tests/gpu", kit / "tests", ignore=_NO_CACHES)
         copy_benchmark(kit / "benchmarks")

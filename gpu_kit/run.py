@@ -183,6 +183,7 @@ def records(args: argparse.Namespace, site: Path, limit: Limit) -> Iterator[tupl
         "PYTHONUNBUFFERED": "1",  # So that a step which is cut short shows how far it came.
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The host's plugins may need another pytest.
         "TVMOPS_TEST_BUNDLE": str(KIT / "bundle"),
+        "TVMOPS_TEST_EXPORT": str(KIT / "loss.so"),
         "TVMOPS_TEST_DEVICE": args.device,
     }
     for name, command in commands(args).items():

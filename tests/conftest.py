@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 def _compile_cheaply():
     from savings import compile_once, precompile_headers
 
-    from tvmops.artifacts import bundles, cache
+    from tvmops.artifacts import bundles, cache, exports
     from tvmops.codegen.toolchain import import_tvm
 
     import_tvm()  # A compile then needs no helper process, which saves its start each time.
@@ -40,7 +40,7 @@ def _compile_cheaply():
     precompile_headers(store)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CPLUS_INCLUDE_PATH", str(store), prepend=os.pathsep)
-        for module in bundles, cache:
+        for module in bundles, cache, exports:
             patch.setattr(module, "compile_all", functools.partial(compile_once, store))
         yield
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -47,7 +48,7 @@ def build(kind, source):
 def clone(tmp_path):
     """The files that a package is made from, with the links among them."""
     clone, ignore = tmp_path / "clone", shutil.ignore_patterns("__pycache__")
-    for name in SOURCES:
+    for name in *SOURCES, "deploy":
         shutil.copytree(ROOT / name, clone / name, symlinks=True, ignore=ignore)
     for name in ("pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, clone)
@@ -121,12 +122,23 @@ def test_a_clean_install(package, clone, tmp_path):
     )
 
 
+def test_the_runtimes_package_is_the_same_without_the_compiler():
+    whole, runtime = (
+        tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "deploy")
+    )
+    needed = [n for n in whole["project"]["dependencies"] if not re.match("apache-tvm|tornado", n)]
+    assert runtime["project"]["dependencies"] == needed
+    assert runtime["tool"]["setuptools"] == whole["tool"]["setuptools"]
+
+
 @pytest.mark.thorough
 @runs_here
 def test_a_bundle_host_installed_as_the_docs_say(clone, tmp_path):
     venv.create(environment := tmp_path / "environment", with_pip=True)
-    (line,) = re.findall(r"pip install --no-deps .*", (ROOT / "docs/bundles.md").read_text())
-    subprocess.run(f". {environment}/bin/activate && {line}", shell=True, cwd=clone, check=True)
+    (line,) = re.findall(r"pip install \./deploy", (ROOT / "docs/bundles.md").read_text())
+    script = f". {environment}/bin/activate && {line} && pip check"
+    subprocess.run(script, shell=True, cwd=clone, check=True)
+    shutil.rmtree(clone)
     assert not list(environment.glob("lib/*/site-packages/*tvm_ffi*"))
     words = (environment / "bin/tvmops", "check", "--bundle", BUNDLE, "picked")
     assert "1 of 1 checks passed" in run(*words, folder=tmp_path, PATH=str(environment / "bin"))

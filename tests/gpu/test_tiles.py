@@ -15,7 +15,7 @@ SHAPES = [
     (1, 1, 2, 600, 64, 64),
 ]
 # Of the largest element: a few roundings of the type, or the accuracy of float32's sums.
-LIMITS = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 2e-5}
+LIMITS = {"bfloat16": 2**-6, "float32": 2e-5}
 
 
 @pytest.fixture

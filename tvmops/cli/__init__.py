@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from tvmops.cli import bench, build, cache, check, info, listing, serve, show, tracker, tune
+from tvmops.cli import bench, build, cache, check, export, info, listing, serve, show, tracker, tune
 from tvmops.errors import Error, InvalidArgumentError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command("list", short_help="List the operators.")(listing.list_operators)
 app.command(short_help="Compile operators into a bundle.")(build.build)
+app.command(short_help="Compile operators into one library for C and TVM.")(export.export)
 app.command(short_help="Check values and gradients.")(check.check)
 app.command(short_help="Time tvmops beside its peers.")(bench.bench)
 app.command(short_help="Search for faster schedules.")(tune.tune)

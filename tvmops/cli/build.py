@@ -23,14 +23,7 @@ def build(
         Path, typer.Option("--output", "-o", metavar="DIR", help="The bundle's folder.")
     ],
     names: selection.Names = None,
-    targets: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--target",
-            metavar="T",
-            help="cpu (portable, the default), native, cuda, or a chip: cuda:sm_90.",
-        ),
-    ] = None,
+    targets: selection.Targets = None,
     dtypes: selection.Types = None,
     sets: selection.Sets = None,
     withs: selection.Withs = None,
@@ -40,20 +33,13 @@ def build(
     """Compile operators into a bundle, which loads without TVM or a compiler.
 
     The default types are float32 and bfloat16. Every option's value is covered, and so are inputs
-    of the first one's type or of float32. `--with labels:float64` adds another type, and
+    of the first one's type, with float32 for its parameters or for all the others.
+    `--with labels:float64` adds another type, and
     `--set mode=fast` a value of a str option that is not a Literal. Your own operators get a few
     samples for `tvmops check --bundle`, in which a number has the value that `--set` gives.
     """
     operators = list(dict.fromkeys(selection.declared(name) for name in names or BUILT_IN))
-    extra: dict[str, list[str]] = {}
-    settings: dict[str, list[Any]] = {}
-    for operator in operators:
-        for text in sets or ():
-            for name, value in selection.settings(operator, [text], operators).items():
-                settings.setdefault(name, []).append(value)
-        for text in withs or ():
-            for name, dtype in selection.extra_inputs(operator, [text], operators).items():
-                extra.setdefault(name, []).extend([dtype] if dtype else [])
+    extra, settings = selection.coverage(operators, withs, sets)
     types = selection.dtypes(dtypes) or bundling.DEFAULT_TYPES
     start, folders = time.monotonic(), selection.log_folders(log_dir)
     jobs = bundling.plan(operators, targets or ["cpu"], types, extra, settings)

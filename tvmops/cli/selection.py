@@ -45,6 +45,14 @@ Types = Annotated[
     list[str] | None,
     typer.Option("--dtype", metavar="T", help=f"One of {', '.join(FLOATS)}. May be repeated."),
 ]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target",
+        metavar="T",
+        help="cpu (portable, the default), native, cuda, or a chip: cuda:sm_90.",
+    ),
+]
 Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="An option's value, such as axis=1."),
@@ -148,6 +156,22 @@ def extra_inputs(
 ) -> dict[str, str | None]:
     """Read and check `--with INPUT[:TYPE]`, in the same way."""
     return _suiting(_extra_input, operator, texts, among)
+
+
+def coverage(
+    operators: Sequence[Operator[...]], withs: Sequence[str] | None, sets: Sequence[str] | None
+) -> tuple[dict[str, list[str]], dict[str, list[Any]]]:
+    """Return all the types that `--with` gives each input, and the values that `--set` gives."""
+    types: dict[str, list[str]] = {}
+    values: dict[str, list[Any]] = {}
+    for operator in operators:
+        for text in sets or ():
+            for name, value in settings(operator, [text], operators).items():
+                values.setdefault(name, []).append(value)
+        for text in withs or ():
+            for name, dtype in extra_inputs(operator, [text], operators).items():
+                types.setdefault(name, []).extend([dtype] if dtype else [])
+    return types, values
 
 
 def gradients(

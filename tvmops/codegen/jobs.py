@@ -56,11 +56,12 @@ class Traced:
 
 @dataclass(frozen=True)
 class Job:
-    """One kernel to compile."""
+    """One kernel to compile. If it is `beside_other_levels` in a library, its symbol differs."""
 
     operator: Source
     variant: Variant
     level: str
+    beside_other_levels: bool = False
 
     @property
     def name(self) -> str:
@@ -68,7 +69,8 @@ class Job:
 
     @property
     def symbol(self) -> str:
-        digest = hashlib.sha256(repr(self.variant).encode()).hexdigest()
+        text = repr(self.variant) + self.level * self.beside_other_levels
+        digest = hashlib.sha256(text.encode()).hexdigest()
         name = self.name.encode("punycode").decode().strip("-").replace("-", "_")
         return f"{name}_{digest[:12]}"
 

@@ -144,6 +144,7 @@ static int64_t run_plan(Kernel kernel, const void* arguments, int64_t* plan, int
   int64_t bytes = plan[0], *table = plan + 1;
   _Alignas(CACHE_LINE) char small[STACK_BYTES];
   char* heap = NULL;
+  if (bytes < 0) return NO_MEMORY;  // The count has overflowed.
   if (bytes >= STACK_BYTES && !(heap = malloc(bytes + 2 * CACHE_LINE))) return NO_MEMORY;
   char* memory = heap ? heap + -(uintptr_t)heap % CACHE_LINE : small;
   if (bytes >= FRESH_BYTES)

@@ -15,7 +15,7 @@ from tvmops.frontend.variants import variants
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
 from tvmops.runtime.options import checked
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
-from tvmops.runtime.variant import Variant, plain_variant
+from tvmops.runtime.variant import Variant, plain_variant, usual_type
 
 DEFAULT_TYPES = ("float32", "bfloat16")
 
@@ -42,8 +42,9 @@ def plan(
     dtypes: Sequence[str] = DEFAULT_TYPES,
     extra: Mapping[str, Sequence[str]] | None = None,
     settings: Mapping[str, Sequence[Any]] | None = None,
+    fixed: bool = False,
 ) -> list[Job]:
-    """Return the kernels that a bundle needs. `extra` and `settings` are as for `variants`."""
+    """Return the kernels that a bundle needs. The last three arguments are as for `variants`."""
     levels = dict.fromkeys(level for target in targets for level in levels_of(target))
     operators = list(dict.fromkeys(operators))
     names = [operator.__name__ for operator in operators]
@@ -57,7 +58,7 @@ def plan(
         for operator in operators
         for dtype in dict.fromkeys(dtypes)
         for variant in possible(
-            operator, variants(operator._signature, dtype, extra or {}, settings or {})
+            operator, variants(operator._signature, dtype, extra or {}, settings or {}, fixed)
         )
         if _is_reached(operator, variant)
         for level in levels
@@ -71,11 +72,16 @@ def plan(
 def is_usual(job: Job) -> bool:
     """Tell whether a bundle of all the built-ins has a kernel. A chain takes seconds to compile.
 
-    So those get only calls of one type that leave out what is optional, unless they are named.
+    So unless they are named, those get only calls that leave out what is optional, on one type or
+    with float32 parameters.
     """
     signature, variant = job.operator._signature, job.variant
-    plain = plain_variant(signature, variant.dtype, {}, {})
-    return not isinstance(job.operator, TracedBuiltIn) or replace(variant, gradients=()) == plain
+    needed = (spec for spec in signature.inputs if not spec.optional)
+    mixed = {
+        s.name: usual_type(s, variant.compute_type) for s in needed if signature.is_parameter(s)
+    }
+    usual = [plain_variant(signature, variant.dtype, types, {}) for types in ({}, mixed)]
+    return not isinstance(job.operator, TracedBuiltIn) or replace(variant, gradients=()) in usual
 
 
 def _is_reached(operator: Declared[...], variant: Variant) -> bool:

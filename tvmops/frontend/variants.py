@@ -21,17 +21,21 @@ def variants(
     dtype: str,
     extra: Mapping[str, Sequence[str]],
     settings: Mapping[str, Sequence[Any]],
+    fixed: bool = False,
 ) -> list[Variant]:
     """Return variants that serve every call on `dtype`, and on the `extra` types of other inputs.
 
-    `settings` gives more values of str and static options. Only the plainest calls get kernels
-    without the per-class tables. Others pass neutral ones.
+    `settings` gives more values of str and static options, or if they are `fixed`, the only ones.
+    Only the plainest calls get kernels without the per-class tables. Others pass neutral ones.
     """
     real = compute_type(dtype)
     tables = tuple((spec.name, real) for spec in signature.inputs if spec.neutral)
     differentiable = [spec.name for spec in signature.inputs if spec.differentiable]
     names = [option.name for option in signature.options]
-    values = [_values(signature, o, settings.get(o.name, ())) for o in signature.options]
+    values = [
+        (_one_value if fixed and o.is_choice else _values)(signature, o, settings.get(o.name, ()))
+        for o in signature.options
+    ]
     selections = [
         selected(signature, dict(zip(names, chosen, strict=True)))
         for chosen in itertools.product(*values)
@@ -50,11 +54,12 @@ def variants(
 
 
 def _types(signature: Signature, dtype: str, extra: Mapping[str, Sequence[str]]) -> Iterator[Types]:
-    """Yield the inputs' types. Other floats are all of the first's, or all of its compute type."""
+    """Yield the inputs' types. The compute type is that of no others, the parameters, or all."""
     others = [s for s in signature.inputs if s is not signature.leader and not s.neutral]
-    for usual in (dtype, compute_type(dtype)):
+    for wide in [], [spec for spec in others if signature.is_parameter(spec)], others:
         choices: list[list[str | None]] = []
         for spec in others:
+            usual = compute_type(dtype) if spec in wide else dtype
             kinds = [usual_type(spec, usual), *[usual] * (spec.kind in ("labels", "mask"))]
             more = [t for t in extra.get(spec.name, ()) if t in allowed_types(spec)]
             choices.append([*kinds, *more, *[None] * spec.optional])
@@ -82,6 +87,19 @@ def _values(signature: Signature, option: Option, more: Sequence[Any]) -> list[A
             f"values. Give each as --set {option.name}=VALUE."
         )
     return [None] * option.optional + distinct(values)
+
+
+def _one_value(signature: Signature, option: Option, given: Sequence[Any]) -> list[Any]:
+    values = []
+    for value in given:
+        with contextlib.suppress(InvalidArgumentError):  # It is for another operator's option.
+            values.append(checked(signature.name, option, value))
+    if len(values := distinct(values or [option.default] * (not option.required))) != 1:
+        raise InvalidArgumentError(
+            f"{signature.name}: an export fixes {option.name}, so it needs exactly one value. Give "
+            f"--set {option.name}=VALUE once, and export another library for any other."
+        )
+    return values
 
 
 def _patterns(signature: Signature) -> list[Pattern]:

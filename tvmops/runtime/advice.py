@@ -75,10 +75,14 @@ def _flags(signature: Signature, variant: Variant) -> set[tuple[str, str]]:
     """Return the flags with which a build includes a variant."""
     tables = {spec.name for spec in signature.inputs if spec.neutral}
     floats = {n: dtype for n, dtype in variant.types[1:] if dtype in FLOATS and n not in tables}
-    # With no flag, the other inputs all have the first one's type, or all its compute type.
+    # With no flag, the compute type is that of no other input, of the parameters, or of all.
+    wide = {spec.name for spec in signature.inputs if signature.is_parameter(spec)}
+    mixed = all(
+        t == (variant.compute_type if n in wide else variant.dtype) for n, t in floats.items()
+    )
     usual = variant.dtype if variant.dtype in floats.values() else variant.compute_type
     flags = {("--dtype", variant.dtype)}
-    flags |= {("--with", f"{name}:{dtype}") for name, dtype in floats.items() if dtype != usual}
+    flags |= {("--with", f"{n}:{t}") for n, t in floats.items() if t != usual and not mixed}
     flags |= {("--with", f"{n}:{t}") for n, t in variant.types if t in INTEGERS and t != INDEX}
     options = {option.name: option for option in signature.options}
     for name, value in variant.choices:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError
+from tvmops.runtime import dlpack
 from tvmops.runtime.arrays import HOST
 from tvmops.runtime.backend import ArrayBackend
-from tvmops.runtime.cuda.backends import DeviceArray, PlainBackend
+from tvmops.runtime.cuda.backends import DeviceArray, PlainBackend, find_gpu
 from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX, compute_type
 from tvmops.runtime.libraries import library_of
 from tvmops.runtime.signature import Input
@@ -19,7 +20,11 @@ _DOUBLE = np.dtype(np.float64)
 def backend_of(operator: str, value: Any) -> ArrayBackend:
     if library := library_of(value):
         return library.backend(operator, value)
-    return PlainBackend(value.gpu) if isinstance(value, DeviceArray) else HOST
+    if isinstance(value, DeviceArray):
+        return PlainBackend(value.gpu)
+    kind, number = dlpack.device_of(value) or (dlpack.CPU, 0)
+    on_gpu = kind in (dlpack.CUDA, dlpack.MANAGED)
+    return PlainBackend(find_gpu(operator, number)) if on_gpu else HOST
 
 
 def accept(operator: str, name: str, value: Any, backend: ArrayBackend) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError, UnsupportedError
+from tvmops.runtime import dlpack
 from tvmops.runtime.backend import ArrayBackend, Geometry, Shape
 from tvmops.runtime.signature import UPSTREAM_REPEATS
 
@@ -50,6 +51,13 @@ def as_array(operator: str, name: str, array: Any) -> np.ndarray:
         )
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(array):
         raise InvalidArgumentError(f"{operator}: {name} is a sparse array, but must be dense.")
+    if (device := dlpack.device_of(array)) and not hasattr(array, "__array__"):
+        if device[0] not in (dlpack.CPU, dlpack.PINNED):
+            raise InvalidArgumentError(
+                f"{operator}: {name} is on a device of DLPack's type {device[0]}, but must be on "
+                "the CPU or on CUDA."
+            )
+        return dlpack.as_numpy(*dlpack.borrow(operator, name, array))
     try:
         converted = np.asanyarray(array)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:

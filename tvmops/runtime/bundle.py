@@ -18,7 +18,6 @@ from tvmops.errors import (
 from tvmops.runtime import advice, manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
 from tvmops.runtime.cuda.kernel import CudaKernel
-from tvmops.runtime.dtypes import INDEX, INTEGERS
 from tvmops.runtime.library import CpuKernel, Kernel, open_library
 from tvmops.runtime.linear.operator import linear_of
 from tvmops.runtime.manifest import Entry, Module, Samples
@@ -110,9 +109,8 @@ class BundledOperator(Operator[...]):
         super().__init__(entry.signature)
         self._bundle, self._entry, self._origin = bundle, entry, entry.origin
         self._samples = bundle._samples[entry.samples] if entry.samples else None
-        # The plainest variant that serves a call is the fastest.
         plain = (kernel for kernel in entry.kernels.items() if not kernel[1].tuning)
-        self._variants = dict(sorted(plain, key=lambda kernel: _generality(kernel[1])))
+        self._variants = dict(sorted(plain, key=lambda kernel: kernel[1].generality))
         self._open = functools.cache(functools.partial(bundle._kernel, self.__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,11 +135,6 @@ class BundledOperator(Operator[...]):
         raise UnavailableError(
             advice.for_missing(bundle._manifest, bundle._folder, self._entry, variant)
         )
-
-
-def _generality(variant: Variant) -> tuple[int, ...]:
-    narrow = sum(dtype in INTEGERS and dtype != INDEX for _, dtype in variant.types)
-    return len(variant.types), len(variant.pattern), -narrow
 
 
 def load(path: str | os.PathLike[str]) -> Bundle:

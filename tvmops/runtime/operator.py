@@ -16,7 +16,7 @@ from tvmops.runtime.dtypes import item_size
 from tvmops.runtime.extents import check_requirements
 from tvmops.runtime.library import Kernel, Run
 from tvmops.runtime.options import Deferred, spellings
-from tvmops.runtime.outs import check_gradient_out, check_result_outs, one_each
+from tvmops.runtime.outs import check_gradient_out, check_result_outs, one_each, writable
 from tvmops.runtime.parameters import COMPUTES_RESIDUALS, residual_slot
 from tvmops.runtime.plan import Plan, make_plan, request, result_layouts, scalars_of
 from tvmops.runtime.signature import Signature
@@ -61,7 +61,8 @@ class Operator(Differentiable[P]):
         return _returned(backend, plan, results)
 
     def _evaluate_into(self, backend: ArrayBackend, plan: Plan, arrays: Arrays, out: Any) -> Any:
-        outs = one_each(self.__name__, out, len(plan.results), plan.is_tuple)
+        named = one_each(self.__name__, out, len(plan.results), plan.is_tuple)
+        outs = [(name, writable(self.__name__, name, own, backend)) for name, own in named]
         layouts = [(result.shape, result.dtype) for result in plan.results]
         aliases = check_result_outs(self.__name__, outs, backend, layouts, self._named(arrays))
         clean, run, words = _read(backend, plan, arrays)
@@ -75,7 +76,7 @@ class Operator(Differentiable[P]):
         for number, (_, given) in enumerate(outs):
             if given is not None:
                 backend.deliver(given, results[number])
-            results[number] = backend.result(results[number]) if given is None else given
+            results[number] = backend.result(results[number]) if given is None else named[number][1]
         return tuple(results) if plan.is_tuple else results[0]
 
     def _value_and_grad(
@@ -215,7 +216,7 @@ class Operator(Differentiable[P]):
             gradients = {i: backend.empty(*backend.layout(clean[i])) for i in plan.wrt}
             self._launch(backend, plan, arrays, read, run, words, results, gradients)
             return tuple(gradients.values())
-        (position,) = plan.wrt
+        (position,), given, out = plan.wrt, out, writable(self.__name__, "out", out, backend)
         inputs = self._named(arrays) | {
             f"upstream[{number}]" if plan.is_tuple else "upstream": array
             for number, array in enumerate(upstreams)
@@ -230,7 +231,7 @@ class Operator(Differentiable[P]):
             gradient = clean[0] if spare else backend.empty(shape, dtype)
         self._launch(backend, plan, arrays, read, run, words, results, {position: gradient})
         backend.deliver(out, gradient)
-        return (out,)
+        return (given,)
 
     def _launch(
         self,

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import InvalidArgumentError
+from tvmops.runtime import dlpack
 from tvmops.runtime.arguments import backend_of
 from tvmops.runtime.arrays import HOST
 from tvmops.runtime.backend import ArrayBackend, Geometry, Layout
+from tvmops.runtime.libraries import library_of
 from tvmops.runtime.upstreams import check_count
 
 
@@ -18,6 +20,14 @@ def one_each(operator: str, out: Any, count: int, is_tuple: bool) -> list[tuple[
         return [("out", out)]
     check_count(operator, "out", out, count, "None where a new array should be made")
     return [(f"out[{number}]", array) for number, array in enumerate(out)]
+
+
+def writable(operator: str, name: str, out: Any, backend: ArrayBackend) -> Any:
+    """Return another library's array as one of the backend's, over the same memory."""
+    foreign = not library_of(out) and dlpack.device_of(out) and backend_of(operator, out) == backend
+    if not foreign or (backend is HOST and hasattr(out, "__array__")):
+        return out
+    return backend.accept(operator, name, out)
 
 
 def check_result_outs(

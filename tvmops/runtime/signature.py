@@ -137,6 +137,10 @@ class Signature:
         """The input that sets the type: the first that holds floats, as far as kinds tell."""
         return next(s for s in self.inputs if s.kind in ("float", "any") and not s.optional)
 
+    def is_parameter(self, spec: Input) -> bool:
+        """An activation has the leader's first axis, such as the batch, and a parameter has not."""
+        return spec is not self.leader and not set(self.leader.axes[:1]) & set(spec.axes)
+
     @cached_property
     def axes(self) -> tuple[str, ...]:
         named = dict.fromkeys(axis for spec in self.inputs for axis in spec.axes)

@@ -54,6 +54,12 @@ class Variant:
     def compute_type(self) -> str:
         return compute_type(self.dtype)
 
+    @property
+    def generality(self) -> tuple[int, ...]:
+        """Of the variants that serve a call, the least general is the fastest."""
+        narrow = sum(dtype in INTEGERS and dtype != INDEX for _, dtype in self.types)
+        return len(self.types), len(self.pattern), -narrow
+
     def upstream_type(self, result: ResultSpec) -> str:
         return upstream_type(result.dtype, self.dtype, self.wide_upstream)
 

@@ -104,10 +104,14 @@ def _mock_library(tmp_path_factory):
 
 
 @pytest.fixture
-def mock(_mock_library, use_driver, tmp_path):
-    path = shutil.copy(_mock_library, tmp_path)  # A new path is loaded with new state.
-    use_driver(path)
-    return MockDriver(path)
+def mock_at(use_driver):
+    return lambda path: use_driver(path) or MockDriver(path)
+
+
+@pytest.fixture
+def mock(_mock_library, mock_at, tmp_path):
+    # A new path is loaded with new state.
+    return mock_at(shutil.copy(_mock_library, tmp_path / "driver.so"))
 
 
 @pytest.fixture

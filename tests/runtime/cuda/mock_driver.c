@@ -42,7 +42,7 @@ int cuGetErrorString(int error, const char** text) {
   return !*text;
 }
 int cuDeviceGetCount(int* count) { CALL(""); *count = device_count; return 0; }
-int cuDeviceGet(int* device, int ordinal) { CALL(""); *device = ordinal; return 0; }
+int cuDeviceGet(int* device, int ordinal) { CALL(""); *device = ordinal; return ordinal < device_count ? 0 : 101; }
 int cuDeviceGetName(char* name, int size, int device) {
   CALL("");
   snprintf(name, size, "Mock GPU %d", device);
@@ -75,9 +75,12 @@ int cuModuleLoadData(const void** module, const void* image) {
 }
 int cuModuleGetFunction(char** function, void* module, const char* name) {
   IN_CONTEXT("%s", name);
-  *function = strdup(name);
+  void** handle = malloc(sizeof module + strlen(name) + 1);  // The name follows its module.
+  *handle = module;
+  *function = strcpy((char*)(handle + 1), name);
   return !module;
 }
+int cuModuleUnload(void* module) { IN_CONTEXT(""); return 0; }
 int cuFuncGetAttribute(int* value, int attribute, char* function) {
   IN_CONTEXT("%s %d", function, attribute);
   *value = static_shared;
@@ -100,6 +103,19 @@ int cuMemAlloc_v2(void** address, size_t size) {
   return 0;
 }
 int cuMemFree_v2(void* address) { IN_CONTEXT(""); free(address); return 0; }
+int cuMemPoolCreate(void** pool, const int* properties) {
+  IN_CONTEXT("%d %d", properties[3], capture_mode);
+  *pool = stack;
+  return 0;
+}
+int cuMemPoolSetAttribute(void* pool, int attribute, uint64_t* value) { IN_CONTEXT(""); return pool != stack; }
+int cuMemAllocFromPoolAsync(void** address, size_t size, void* pool, uintptr_t stream) {
+  IN_CONTEXT("%zu %zu", size, stream);
+  if (!size || pool != stack || posix_memalign(address, 256, size)) return 1;
+  memset(*address, 0xff, size);
+  return 0;
+}
+int cuMemFreeAsync(void* address, uintptr_t stream) { IN_CONTEXT("%zu", stream); free(address); return 0; }
 int cuMemcpy(void* to, const void* from, size_t size) {
   IN_CONTEXT("%zu", size);
   memcpy(to, from, size);
@@ -148,5 +164,4 @@ void destroy_graph(void) {
 // TVM's CUDA runtime loads only if these are here too. Nothing may call them.
 void cuGetErrorName(void) { abort(); }
 void cuLaunchKernelEx(void) { abort(); }
-void cuModuleUnload(void) { abort(); }
 void cuTensorMapEncodeTiled(void) { abort(); }

@@ -45,6 +45,7 @@ class Emulator:
     """The first block of each launch runs its threads in `order`, and the others take turns."""
 
     name = "the CUDA emulator"
+    ordinal = 0
     target = EMULATED
 
     def __init__(self, shared_limit: int = H100_SHARED_LIMIT, order: str = ORDERS[0]) -> None:

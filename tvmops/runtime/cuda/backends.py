@@ -1,4 +1,4 @@
-"""Arrays on a GPU: what all libraries share, and the plain ones that `tvmops check` uses."""
+"""Arrays on a GPU: what all libraries share, and plain ones for any other library."""
 
 import contextlib
 import copy
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.errors import UnavailableError
+from tvmops.runtime import dlpack
 from tvmops.runtime.arrays import address, dense_copy
 from tvmops.runtime.backend import ArrayBackend, Geometry, Shape
 from tvmops.runtime.cuda import driver
@@ -50,7 +51,9 @@ def reported(gpu: Gpu) -> Iterator[None]:
 
 
 class DeviceArray:
-    """An array on a GPU, for hosts that have neither PyTorch nor CuPy. A new one is dense."""
+    """An array on a GPU, which any library can take through DLPack. A new one is dense."""
+
+    writeable = True
 
     def __init__(self, gpu: Gpu, shape: Shape, dtype: np.dtype) -> None:
         self.gpu, self.shape, self.dtype = gpu, shape, dtype
@@ -61,7 +64,26 @@ class DeviceArray:
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.address, self.shape, self.dtype, self.strides)
+        return Geometry(self.address, self.shape, self.dtype, self.strides, self.writeable)
+
+    def __repr__(self) -> str:
+        return f"<tvmops {self.dtype} array of shape {self.shape} on {self.gpu.name}>"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.gpu.ordinal
+
+    def __dlpack__(self, *, dl_device: Any = None, copy: bool | None = None, **_: Any) -> Any:
+        """No stream need wait: the call that wrote this has ended on the device."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("tvmops: this array is lent only where it is, with no copy.")
+        return dlpack.lend(self.geometry, self, self.__dlpack_device__())
+
+    @staticmethod
+    def borrowed(gpu: Gpu, where: Geometry, owner: object) -> "DeviceArray":
+        array = DeviceArray.__new__(DeviceArray)
+        array.gpu, array._owner = gpu, owner
+        array.address, array.writeable = where.address, where.writeable
+        return array.view(0, where)
 
     def view(self, offset: int, like: Geometry) -> "DeviceArray":
         """Return an array in this one's memory, which starts `offset` bytes on."""
@@ -100,6 +122,14 @@ class DeviceArray:
 
 @dataclass(frozen=True)
 class PlainBackend(CudaBackend):
+    """A call runs on the default stream, and waits for that when it frees its workspace."""
+
+    def accept(self, operator: str, name: str, array: Any) -> Any:
+        if isinstance(array, DeviceArray):
+            return array
+        lent = dlpack.borrow(operator, name, array, stream=dlpack.DEFAULT_STREAM)
+        return DeviceArray.borrowed(self.gpu, *lent)
+
     def __str__(self) -> str:
         return f"an array on {self.gpu.name}"
 

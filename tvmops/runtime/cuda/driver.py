@@ -157,7 +157,7 @@ class RealGpu:
     """A device, in the context that PyTorch and CuPy also use."""
 
     def __init__(self, ordinal: int) -> None:
-        self._device = _get(c_int, "cuDeviceGet", ordinal)
+        self.ordinal, self._device = ordinal, _get(c_int, "cuDeviceGet", ordinal)
         name = ctypes.create_string_buffer(256)
         _call("cuDeviceGetName", name, len(name), self._device)
         self.name = name.value.decode()

@@ -26,6 +26,7 @@ class Code:
 
 class Gpu(Protocol):
     name: str
+    ordinal: int
     target: str  # What to compile for it.
     shared_limit: int  # The bytes of shared memory that a block may have.
 

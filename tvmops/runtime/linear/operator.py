@@ -11,7 +11,7 @@ from tvmops.runtime.linear.chunks import ChunkedPass
 from tvmops.runtime.linear.products import KernelProducts, Kernels, Products, products_for
 from tvmops.runtime.linear.signature import HIDDEN, MATRIX, NAME, LinearCall, check, signature_for
 from tvmops.runtime.operator import Operator
-from tvmops.runtime.outs import check_gradient_out, check_result_outs
+from tvmops.runtime.outs import check_gradient_out, check_result_outs, writable
 from tvmops.runtime.upstreams import accept_upstream, check_upstream
 
 
@@ -55,8 +55,9 @@ class LinearCrossEntropy(Differentiable[...]):
             return self.fused_forward_backward(backend, arrays, options, ())[0]
         call, _ = self._prepare(backend, arrays, options, ())
         layouts = [(call.result_shape, call.real)]
-        check_result_outs(NAME, [("out", out)], backend, layouts, self._named(arrays))
-        backend.deliver(out, self._evaluate(backend, arrays, options))
+        own = writable(NAME, "out", out, backend)
+        check_result_outs(NAME, [("out", own)], backend, layouts, self._named(arrays))
+        backend.deliver(own, self._evaluate(backend, arrays, options))
         return out
 
     def fused_forward_backward(
@@ -79,8 +80,8 @@ class LinearCrossEntropy(Differentiable[...]):
     ) -> tuple[Any, tuple[Any, ...]]:
         call, products = self._prepare(backend, arrays, options, wrt)
         upstream = _upstream(backend, call, upstream)
-        if out is not None:
-            check_gradient_out(NAME, out, backend, self._names[wrt[0]], self._named(arrays))
+        if (own := writable(NAME, "out", out, backend)) is not None:
+            check_gradient_out(NAME, own, backend, self._names[wrt[0]], self._named(arrays))
         with products.quiet():
             for_each_row = None
             if call.result_shape:
@@ -89,7 +90,7 @@ class LinearCrossEntropy(Differentiable[...]):
             value, sums = ChunkedPass(self._loss, products, call, arrays, wrt).run(for_each_row)
             gradients = _finish(backend, arrays, wrt, sums, upstream)
         if out is not None:
-            backend.deliver(out, gradients[0])
+            backend.deliver(own, gradients[0])
         return backend.result(value), gradients if out is None else (out,)
 
     def _gradients(
