@@ -164,7 +164,7 @@ def refusals():
         (norm, (X, W, 1e-6), r"it takes 4 arguments, but is given 3.*rms_norm\(x, gain, eps, res"),
         (norm, (X, None, 1e-6, out), "gain is missing"),
         (norm, (X, W, 1e-6, None), "result is missing"),
-        (norm, (X, 2.0, 1e-6, out), "argument 1 is 2, but must be an array"),
+        (norm, (X, 2.0, 1e-6, out), "argument 2 of 4 is 2.0, but must be an array"),
         (norm, (X, W, W, out), "eps is an array or another object, but must be a number"),
         (norm, (X, W, "a rather long text", out), 'eps is "a rather long text"'),
         (norm, (X, W, 1e-6, out[:5]), r"result is float32 with shape \(5, 10\), but must be"),
@@ -194,6 +194,7 @@ def refusals():
         (grad, (x, W, 1e-6, None, x, None), "d_x overlaps x"),
         (grad, (X, W, 1e-6, None, out, out[0]), "d_gain overlaps d_x"),
         ("picked", (X, Y.astype(np.int32), floats(6)), "--with picks:int32"),
+        (LOSS, (X, X.astype("e"), None, None, 0, 0, "sum", 1, 0, None, floats()), "it to float32"),
         ("prelu", (W, X, out), "x must have the result's shape"),
         ("momentum", (X, X, X, 0.5, out, out), "result1 overlaps result0"),
         (

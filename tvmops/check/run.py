@@ -20,7 +20,7 @@ NOT_FOR_TRANSFORM = (
 )
 NOT_FOR_LINEAR = (
     f"{LINEAR}: it has no kernels of its own, only those of softmax_with_cross_entropy. Name that "
-    "operator instead: a bundle that holds it has both."
+    "operator instead: a bundle that holds it has both. For an export, use linear_log_probs."
 )
 
 

@@ -38,7 +38,8 @@ def for_missing(manifest: Manifest, folder: Path, entry: Entry, wanted: Variant)
     if any(set(wanted.types) <= set(variant.types) for variant in held):
         return f"{lack} To include it, run `{command}`."
     return (
-        f"{lack} Convert the arrays to a type that it has ({', '.join(types)}), or to include "
+        f"{lack} Convert the arrays to {'one' if wanted.dtype in types else 'a'} type that it has "
+        f"({', '.join(types)}), or to include "
         f"this one, run `{command}`."
     )
 

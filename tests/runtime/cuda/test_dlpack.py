@@ -106,3 +106,7 @@ def test_a_gpus_result_is_ready_and_lives_as_long_as_its_borrower(mock, mixed_bu
     assert not mock.take_calls()
     del taken
     assert ("cuMemFree_v2", 1) in mock.take_calls()
+
+
+def test_check_grad():
+    assert tvmops.check_grad(op, (Lent(X), Lent(Y))) == tvmops.check_grad(op, (X, Y))

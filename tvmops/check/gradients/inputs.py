@@ -8,6 +8,7 @@ import numpy as np
 
 from tvmops.check.gradients.settings import invalid, is_integer
 from tvmops.integrations.torch.library import is_tensor
+from tvmops.runtime import dlpack
 from tvmops.runtime.arguments import backend_of
 from tvmops.runtime.arrays import as_array, check_unmasked
 
@@ -45,6 +46,8 @@ def from_tensor(name: str, value: Any) -> Any:
 def make_input(name: str, position: int, value: Any, *, differentiable: bool = True) -> Input:
     """Copy floating-point data to float64, and leave all else as it is."""
     check_unmasked("check_grad", name, value)
+    if dlpack.device_of(value) and not hasattr(value, "__array__"):
+        value = as_array("check_grad", name, value)
     if isinstance(value, list | tuple | float):
         try:
             array = np.asarray(value)

@@ -19,12 +19,14 @@ static bool place_pattern(const Call* call, const Variant* variant, Sizes* axes)
   return placed == call->pattern_length;
 }
 
+static bool is_alike(Type given, Type held) { return held && is_float(given) == is_float(held); }
+
 static Misfit misfit(const Call* call, const Variant* variant) {
   const Entry* entry = call->entry;
   if (call->inputs[entry->leader].type != variant->types[entry->leader]) return (Misfit){LEADER};
   for (int n = 0; n < entry->input_count; ++n)
     if (call->inputs[n].type && call->inputs[n].type != variant->types[n])
-      return variant->types[n] ? (Misfit){INPUT_TYPE, n} : (Misfit){LEADER, 1};
+      return is_alike(call->inputs[n].type, variant->types[n]) ? (Misfit){INPUT_TYPE, n} : (Misfit){LEADER, 1};
   for (int n = 0; n < entry->input_count; ++n)
     if (!call->inputs[n].type && variant->types[n] && !entry->inputs[n].neutral) return (Misfit){COMBINATION};
   if (entry->option_count && memcmp(call->given, variant->given, entry->option_count)) return (Misfit){COMBINATION};
@@ -80,7 +82,7 @@ static int explain_misfit(Call* call, const Variant* nearest, Misfit found) {
                          types[nearest->types[found.place]].name, more.text);
     case PATTERN:
       return UNAVAILABLE("no kernel is for arrays that broadcast in this way. %s must have the result's "
-                         "shape, in at most eight axes: expand it first.", call->inputs->name);
+                         "shape, in at most eight axes: pass a dense copy of that shape.", call->inputs->name);
     case GRADIENT:
       return UNAVAILABLE("its declaration does not provide the gradient of %s.", array->name);
     case UPSTREAM_TYPE:

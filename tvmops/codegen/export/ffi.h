@@ -43,8 +43,8 @@ static int unpack_and_invoke(const Entry* entry, const TVMFFIAny* given, int cou
     else if (own->type_index == kTVMFFIDLTensorPtr) tensors[n] = own->v_ptr;
     else if (own->type_index == kTVMFFITensor) tensors[n] = own->v_obj ? (DLTensor*)(own->v_obj + 1) : NULL;
     else
-      return fail(entry, TVMOPS_INVALID_ARGUMENT, "argument %d is %s, but must be an array. The call is %s.",
-                  (int)(own - given), ffi_value(own).kind == SOMETHING_ELSE ? "an object" : spelled(ffi_value(own)).text,
+      return fail(entry, TVMOPS_INVALID_ARGUMENT, "argument %d of %d is %s, but must be an array. The call is %s.",
+                  (int)(own - given) + 1, count, ffi_value(own).kind == SOMETHING_ELSE ? "an object" : spelled(ffi_value(own)).text,
                   entry->usage);
   }
   return invoke(entry, tensors, values, ffi_stream);

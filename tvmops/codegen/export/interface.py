@@ -156,6 +156,7 @@ def _comment(entry: Entry) -> str:
     for spec in signature.inputs:
         types = dict.fromkeys(dict(variant.types).get(spec.name) for variant in variants)
         shape = "any shape" if signature.broadcasts else f"[{' '.join(spec.axes)}]"
+        shape += f" ([{' '.join(spec.axes[:-1])}] for integers)" * (spec.kind == "labels")
         held = [*filter(None, types), *["NULL"] * spec.optional]
         lines.append(f"{spec.name}: {shape}, {' or '.join(held)}")
     for option in entry.options:

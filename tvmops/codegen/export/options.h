@@ -19,6 +19,7 @@ static Text spelled(Value value) {
   else if (value.kind == TRUTH) append(&found, value.number.i ? "True" : "False");
   else if (value.kind == WORDS) append(&found, "\"%.*s\"", (int)min_int64_t(value.length, 80), value.text);
   else append(&found, value.kind == NONE ? "None" : "an array or another object");
+  if (value.kind == REAL && !strpbrk(found.text, ".en")) append(&found, ".0");
   return found;
 }
 

@@ -74,8 +74,9 @@ static int check_apart(Call* call, const Array* out, const Array* others, int co
     if (allowed && other->data == out->data && !other->strides && other->type == out->type &&
         same_sizes(out->shape, out->rank, other->shape, other->rank))
       continue;
-    return INVALID("%s overlaps %s, but must %sshare no memory with it.", out->name, other->name,
-                   allowed ? "be exactly that array, or " : "");
+    return INVALID("%s overlaps %s, but must %s.", out->name, other->name,
+                   allowed ? "be exactly that array, or share no memory with it"
+                           : "share no memory with it: this kernel cannot work in its place");
   }
   return 0;
 }
