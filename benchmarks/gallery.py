@@ -32,7 +32,7 @@ def jax_step_of(operator, arrays):
 
 def measured(run, entry, compiles):
     operator = operator_of(entry)
-    arrays, twin = inputs_of(operator, *SIZES[entry]), twin_of(operator, torch)
+    arrays, twin = inputs_of(operator, *SIZES[entry], bundle=run.bundle), twin_of(operator, torch)
     peers = {"eager": twin}
     # A twin that loops in Python would be unrolled, and take hours to compile.
     if compiles and entry not in LOOPING:

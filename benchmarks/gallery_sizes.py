@@ -62,7 +62,10 @@ def operator_of(entry):
     return sources.find(f"{FOLDER / file}.py:{name}")
 
 
-def inputs_of(operator, shape, others, dtype="float32"):
+def inputs_of(operator, shape, others, dtype="float32", bundle=None):
+    """The range of an index comes from a trace, which needs TVM, or else from the `bundle`."""
+    if bundle and any(spec.kind == "int" for spec in operator._signature.inputs):
+        operator = getattr(tvmops.load(bundle), operator.__name__)
     named = {axis: (size,) for axis, size in others.items()}
     return make_inputs(operator, np.random.default_rng(0), shape, dtype, {}, {}, named)
 

@@ -4,9 +4,8 @@ tvmops check examples/distillation.py:distillation
 tvmops bench examples/distillation.py:distillation --shape 512x50257
 """
 
-from tvm import te
-
 import tvmops
+from tvmops import te
 
 
 def log_softmax(x, temperature):

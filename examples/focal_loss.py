@@ -4,9 +4,8 @@ tvmops check examples/focal_loss.py:focal_loss
 tvmops bench examples/focal_loss.py:focal_loss --shape 512x50257
 """
 
-from tvm import te
-
 import tvmops
+from tvmops import te
 
 
 @tvmops.operator(logits="*rows classes", labels="int *rows")

@@ -4,9 +4,8 @@ tvmops check examples/rms_norm.py:rms_norm
 tvmops bench examples/rms_norm.py:rms_norm --shape 8192x4096
 """
 
-from tvm import te
-
 import tvmops
+from tvmops import te
 
 
 @tvmops.operator(x="*rows cols", gain="cols")

@@ -19,7 +19,7 @@ from tvmops.runtime.bundle import load
 ROOT = Path(__file__).resolve().parent.parent
 RUNTIME = ROOT / "deploy/pyproject.toml"
 NAME = "tvmops-gpu-kit"
-LIMIT_MIB = 50
+LIMIT_MIB = 56  # With a checkout beside it, that fits an upload of 64 MiB.
 GLIBC_MINORS = range(17, 29)  # Up to glibc 2.28, which PyTorch's own wheels need.
 _NO_CACHES = shutil.ignore_patterns("__pycache__")
 

@@ -261,7 +261,7 @@ def main(argv: list[str]) -> int:
             steps[name] = step | {"seconds": round(time.monotonic() - start, 2)}
             report = write_report(args, steps)
             if step["status"] != "running":
-                print(f"{name:10}{step['status']:8}{steps[name]['seconds']:7.1f} s", flush=True)
+                print(f"{name:13}{step['status']:8}{steps[name]['seconds']:7.1f} s", flush=True)
                 for line in highlights(name, step):
                     print(f"    {line}", flush=True)
             start = time.monotonic()

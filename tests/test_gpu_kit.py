@@ -196,3 +196,24 @@ def test_an_archive_over_the_limit_is_not_kept(kit, tmp_path_factory, monkeypatc
     with pytest.raises(SystemExit, match="must be under"):
         PACK["archive"](kit, output)
     assert not output.exists()
+
+
+def test_every_timed_declaration_gives_its_inputs_without_tvm(command, tmp_path):
+    names = "routing.py:embedding_bag", "routing.py:message_passing", "norms.py:dropout_add_norm"
+    indexed = (f"{SCRIPTS.parent}/examples/gallery/{name}" for name in names)
+    assert not command("build", *indexed, "-o", tmp_path, "--target=native", "--dtype=float32")[0]
+    code = """
+import sys
+sys.modules["tvm"] = sys.modules["tvm_ffi"] = None
+import gallery_sizes, tile_work
+gallery_sizes.without_tvm()
+operators = [entry.operator for entry in tile_work.WORK.values()]
+for entry, (shape, others) in gallery_sizes.SIZES.items():
+    operators.append(gallery_sizes.operator_of(entry))
+    assert gallery_sizes.inputs_of(operators[-1], shape, others, bundle=sys.argv[1])
+assert all(entry.inputs() for entry in tile_work.WORK.values())
+assert all("torch" in operator._parts for operator in operators)
+"""
+    subprocess.run(
+        [sys.executable, "-c", code, tmp_path], cwd=SCRIPTS.with_name("benchmarks"), check=True
+    )
