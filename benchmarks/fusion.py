@@ -167,7 +167,8 @@ def focal_head(hidden, matrix, labels):
 @focal_head.samples
 def _(rng, sizes, dtype):
     shape = sizes["classes"], sizes["features"]
-    return {"matrix": rng.standard_normal(shape, np.float32) * np.float32(shape[1] ** -0.5)}
+    matrix = rng.standard_normal(shape, np.float32) * np.float32(shape[1] ** -0.5)
+    return {"matrix": matrix, "labels": rng.integers(max(shape[0], 1), size=sizes["rows"])}
 
 
 @focal_head.peer("torch")
