@@ -55,6 +55,7 @@ bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/exported.py
+	$(BIN)/python benchmarks/derivatives.py
 
 # Renews the shipped records for this processor. It goes on from build/tuning, if that is there.
 tuning-logs: .venv/base.installed

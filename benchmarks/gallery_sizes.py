@@ -48,6 +48,7 @@ SIZES = {
     "routing:router": ((65536, 64), {}),
     "routing:fake_int8": ((65536, 64), {}),
 }
+STEPS = ("reductions:argmax", "routing:fake_int8")  # Finite differences find no slope in these.
 RANDOM = ("norms:dropout_add_norm",)  # Their twins draw other numbers.
 LOOPING = ("scans:gated_recurrence", "scans:selective_scan", "scans:advantages")
 
@@ -68,6 +69,16 @@ def inputs_of(operator, shape, others, dtype="float32", bundle=None):
         operator = getattr(tvmops.load(bundle), operator.__name__)
     named = {axis: (size,) for axis, size in others.items()}
     return make_inputs(operator, np.random.default_rng(0), shape, dtype, {}, {}, named)
+
+
+def small_inputs(entry):
+    """Return a few elements in float64, for finite differences."""
+    operator, (shape, others) = operator_of(entry), SIZES[entry]
+    axes, small = operator._signature.leader.axes, (2, 3, 9, 8)[-len(shape) :]
+    if len(axes) == len(small):
+        small = tuple(small[axes.index(axis)] for axis in axes)
+    small = (*small[:-1], int(axes[-1])) if axes[-1].isdigit() else small
+    return inputs_of(operator, small, {axis: min(n, 9) for axis, n in others.items()}, "float64")
 
 
 def twin_of(operator, library, name="torch", **options):

@@ -14,6 +14,7 @@ from tvmops.frontend.declaration import operator
 from tvmops.frontend.parameters import Static
 from tvmops.frontend.transform import transform
 from tvmops.integrations.cupy import CuPy as _CuPy
+from tvmops.integrations.jax.library import Jax as _Jax
 from tvmops.integrations.torch.library import PyTorch as _PyTorch
 from tvmops.ops import _products
 from tvmops.ops.attention import attention
@@ -33,7 +34,7 @@ from tvmops.runtime.linear.operator import linear_of as _linear_of
 from tvmops.runtime.threads import get_num_threads, set_num_threads
 from tvmops.version import VERSION as __version__
 
-_register(_PyTorch(), _CuPy())
+_register(_PyTorch(), _CuPy(), _Jax())
 linear_cross_entropy = _linear_of(softmax_with_cross_entropy)
 linear_cross_entropy._kernels = _products.KERNELS
 

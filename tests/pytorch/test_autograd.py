@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch_cases import CALLS, gradients, randn, te
@@ -97,14 +96,16 @@ class TestLosses:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             value.backward()
 
-    def test_a_second_derivative_raises_even_beside_a_term_that_has_one(self, name):
+    def test_a_second_derivative(self, name):
         ours, theirs, inputs = CALLS[name]
         x, *rest = inputs(6)
+
+        def curvature(f):
+            (first,) = torch.autograd.grad(f(x, *rest), x, create_graph=True)
+            return torch.autograd.grad((first * x).sum(), x)
+
         x.requires_grad_()
-        (first,) = torch.autograd.grad(ours(x, *rest), x, create_graph=True)
-        assert_close(first, torch.autograd.grad(theirs(x, *rest), x)[0])
-        with pytest.raises(UnsupportedError, match=f"^{name}: a second derivative"):
-            torch.autograd.grad((first + x * x).sum(), x)
+        assert_close(curvature(ours), curvature(theirs))
 
 
 def test_a_scaled_float16_loss_keeps_small_gradients():
@@ -164,8 +165,7 @@ def test_errors_are_typed():
         (lambda: loss(x, LABELS.to("meta")), InvalidArgumentError, "labels is on meta"),
         (lambda: loss(x, LABELS, weight=x[0]), UnsupportedError, "weight has no gradient"),
         (lambda: loss(freed, LABELS), UnsupportedError, "no memory of its own"),
-        (lambda: torch.vmap(tvmops.softmax)(x), UnsupportedError, "torch.vmap"),
-        (lambda: torch.func.grad(loss)(x, LABELS), UnsupportedError, "torch.func"),
+        (lambda: torch.vmap(loss.value_and_grad)(x, LABELS), UnsupportedError, "torch.func"),
         (lambda: tvmops.softmax(torch.zeros(1).expand(2**25, 2**25)), MemoryError, "not enough"),
         (lambda: loss.value_and_grad(x, LABELS, upstream=x), InvalidArgumentError, "upstream"),
     ]:
@@ -179,11 +179,6 @@ def test_another_kind_of_device_is_refused():
 
     with pytest.raises(UnavailableError, match="x is a PyTorch tensor on mps"):
         tvmops.softmax(randn(3).as_subclass(Elsewhere))
-
-
-def test_forward_mode_raises():
-    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="forward-mode"):
-        tvmops.softmax(forward_ad.make_dual(randn(5), randn(5)))
 
 
 def test_an_error_in_the_backward_pass_keeps_its_type():
@@ -200,5 +195,5 @@ def test_an_error_in_the_backward_pass_keeps_its_type():
 
 def test_a_traced_jax_array_is_refused():
     jax = pytest.importorskip("jax")
-    with pytest.raises(UnsupportedError, match=r"^softmax: x is a traced JAX array"):
-        jax.make_jaxpr(tvmops.softmax)(np.ones(3))
+    with pytest.raises(UnsupportedError, match=r"^prelu: alpha is a traced JAX array"):
+        jax.make_jaxpr(lambda alpha: tvmops.prelu(np.ones(3), alpha))(np.ones(3))

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch_cases import CALLS, gradients, labels_for, randn
 
 import tvmops
-from tvmops import InvalidArgumentError, UnsupportedError
+from tvmops import InvalidArgumentError
 from tvmops import softmax_with_cross_entropy as loss
 
 X, LABELS = randn(6, 37), labels_for(6)
@@ -68,22 +68,24 @@ def test_one_tensor_twice_beside_numbers():
         assert_close(tvmops.transform(mix, X, other, 10.0, 100.0), 10 * X + 100 * other)
 
 
+def test_a_kept_call_is_still_transformed(x):
+    def derivatives(f):
+        scales, once = torch.tensor([1.0, 2.0]), f(x, LABELS)
+        batched = torch.autograd.grad(f(x, LABELS), x, scales, is_grads_batched=True)
+        mapped = torch.vmap(lambda u: torch.autograd.grad(once, x, u, retain_graph=True))(scales)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(f(forward_ad.make_dual(x, X), LABELS)).tangent
+        (first,) = torch.autograd.grad(f(x, LABELS), x, create_graph=True)
+        return batched, mapped, tangent, torch.autograd.grad(first, x, X)
+
+    assert_close(derivatives(loss), derivatives(torch.nn.functional.cross_entropy))
+
+
 def test_the_same_refusals(x):
-    with pytest.raises(UnsupportedError, match=r"torch\.vmap"):
-        torch.vmap(lambda z: z * loss(x, LABELS))(X)
-    with pytest.raises(UnsupportedError, match=r"torch\.vmap"):
-        torch.autograd.grad(loss(x, LABELS), x, torch.ones(2), is_grads_batched=True)
     with pytest.raises(InvalidArgumentError, match=r"labels\[0\] is 37"):
         loss(x, LABELS + 37)
     with pytest.raises(InvalidArgumentError, match="sparse"):
         loss(X.to_sparse().requires_grad_(), LABELS)
-    with pytest.raises(UnsupportedError, match=r"torch\.func"):
-        torch.func.grad(loss)(x, LABELS)
-    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="forward-mode"):
-        loss(forward_ad.make_dual(x, X), LABELS)
-    (first,) = torch.autograd.grad(loss(x, LABELS), x, create_graph=True)
-    with pytest.raises(UnsupportedError, match="second derivative"):
-        first.sum().backward()
     assert loss(x.to("meta"), LABELS.to("meta")).is_meta
 
 

@@ -8,7 +8,7 @@ from typed_operators import add_and_sum, in_torch, momentum, pooled, spelled, sp
 
 import tvmops
 import tvmops.torch
-from tvmops import InvalidArgumentError, UnsupportedError, te
+from tvmops import InvalidArgumentError, te
 from tvmops.integrations.torch.backends import Tensors
 
 KEEP = torch.tensor([True, False, True])
@@ -41,13 +41,6 @@ def test_an_unused_result_has_no_upstream(run):
     x = torch.full((3, 9), torch.inf, requires_grad=True)
     run(lambda x: add_and_sum(x, x.detach(), KEEP)[0].sum())(x).backward()
     assert_close(x.grad, KEEP[:, None].expand(3, 9).float())
-
-
-def test_no_second_derivative():
-    x = randn(3, 9).requires_grad_()
-    (first,) = torch.autograd.grad(add_and_sum(x, x, KEEP)[1].sum(), x, create_graph=True)
-    with pytest.raises(UnsupportedError, match="second derivative"):
-        first.sum().backward()
 
 
 def test_value_and_grad(run):

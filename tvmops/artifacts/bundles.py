@@ -10,6 +10,7 @@ from tvmops.codegen.compilers import compile_all
 from tvmops.codegen.jobs import Job, Traced, link
 from tvmops.codegen.toolchain import work_folder
 from tvmops.runtime.manifest import Entry, Manifest, Module, Samples
+from tvmops.runtime.variant import Variant
 from tvmops.version import VERSION
 
 
@@ -53,4 +54,7 @@ def _entry(jobs: Sequence[Job], origin: str | None, samples: Samples | None) -> 
     source = jobs[0].operator
     if isinstance(source, Traced):  # Without an origin, it would pass for a built-in of its name.
         origin = origin or f"FILE.py:{jobs[0].name}"
-    return Entry(source._signature, {job.symbol: job.served for job in jobs}, origin, samples)
+    kernels: dict[str, dict[str, Variant]] = {}
+    for job in jobs:
+        kernels.setdefault(job.path, {})[job.symbol] = job.served
+    return Entry(source._signature, kernels.pop(""), origin, samples, kernels)

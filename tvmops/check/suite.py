@@ -8,11 +8,12 @@ from tvmops.check import compare, tuned
 from tvmops.check.case import Case, CaseGroup
 from tvmops.check.cases import Cases
 from tvmops.check.gradients.run import check_grad
+from tvmops.check.higher import check_derivatives
 from tvmops.check.on_gpu import OnGpu
 from tvmops.check.sizes import Layout
 from tvmops.check.stored import StoredCases
 from tvmops.check.unrounded import Unrounded
-from tvmops.errors import Error, GradientError, InvalidArgumentError, MismatchError
+from tvmops.errors import Error, GradientError, InvalidArgumentError, MismatchError, NoGradientError
 from tvmops.frontend.declaration import Declared
 from tvmops.ops import BUILT_IN
 from tvmops.runtime.advice import build_command
@@ -65,6 +66,7 @@ class Suite:
         self.name, self._seed = operator.__name__, seed
         self._operator, self._gpu = operator, gpu
         self._tuned_types: set[str] = set()
+        self._has_higher = False
         self._placed = OnGpu(operator, gpu) if gpu else operator
         self._cases = _cases(operator, seed, settings or {}, shapes)
         self.groups, self.notes = self._cases.groups, list(self._cases.notes)
@@ -84,6 +86,7 @@ class Suite:
         shapes: list[dict[str, Shape]] = []
         worst: dict[bool, tuple[float, str]] = {False: (0.0, ""), True: (0.0, "")}
         mismatch: GradientError | None = None
+        smooth: Case | None = None
         for case in self._cases.of(group, bool(self._gpu)):
             calls += 1
             for what, share in self._shares(group, case).items():
@@ -104,6 +107,7 @@ class Suite:
                 except GradientError as error:
                     differences += error.report.checked
                     mismatch = GradientError(f"{self.name}: for {case}:\n{error}", error.report)
+                smooth = case if differences and not (mismatch or case.rounds) else smooth
         if lacking := wanted - telling:
             raise self._nothing_to_compare(group, lacking)
         self._note_gaps(group, differentiable, differences)
@@ -115,6 +119,7 @@ class Suite:
             if share > 1
         ]
         failures += [mismatch] if mismatch else []
+        failures += self._higher(smooth) if smooth and not failures else []
         failures += self._tuned(group.dtype, case.options)
         return Outcome(calls, tuple(shapes), *max(worst.values()), differences, tuple(failures))
 
@@ -125,6 +130,25 @@ class Suite:
         for wrt in filter(None, alone):
             shares |= compare.two_pass(self._placed, case, wrt)
         return shares
+
+    def _higher(self, case: Case) -> list[Error]:
+        """One case is enough to show a wrong formula, and each variant costs two more kernels."""
+        if self._has_higher or isinstance(self._operator, BundledOperator):
+            return []
+        self._has_higher, gpu = True, self._gpu
+        try:
+            check_derivatives(
+                self._operator,
+                lambda op: OnGpu(op, gpu) if gpu else op,
+                case,
+                DIRECTIONS,
+                self._seed,
+            )
+        except NoGradientError as error:
+            self.notes.append(_reason([str(error)]))
+        except GradientError as error:
+            return [error]
+        return []
 
     def _tuned(self, dtype: str, options: Mapping[str, Any]) -> list[Error]:
         operator = self._operator

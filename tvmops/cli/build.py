@@ -27,6 +27,9 @@ def build(
     dtypes: selection.Types = None,
     sets: selection.Sets = None,
     withs: selection.Withs = None,
+    derivatives: Annotated[
+        bool, typer.Option("--derivatives", help="Add tangents, second derivatives and vmap.")
+    ] = False,
     log_dir: selection.LogFolder = None,
     as_json: selection.AsJson = False,
 ) -> None:
@@ -54,7 +57,7 @@ def build(
         except InvalidArgumentError as error:
             print(f"{error} So the bundle gets no samples to check it with.", file=sys.stderr)
     tuned = bundling.tuned(operators, jobs, folders)
-    jobs += tuned
+    jobs += tuned + (bundling.derived(operators, jobs) if derivatives else [])
     with progress("Compiling kernels", len(jobs)) as advance:
         manifest = bundles.build(jobs, output, advance, origins, samples)
     seconds = time.monotonic() - start

@@ -56,12 +56,16 @@ class Traced:
 
 @dataclass(frozen=True)
 class Job:
-    """One kernel to compile. If it is `beside_other_levels` in a library, its symbol differs."""
+    """One kernel to compile. If it is `beside_other_levels` in a library, its symbol differs.
+
+    So does that of a bundle's tangents or mapped calls, which has the steps to it as its `path`.
+    """
 
     operator: Source
     variant: Variant
     level: str
     beside_other_levels: bool = False
+    path: str = ""
 
     @property
     def name(self) -> str:
@@ -69,7 +73,7 @@ class Job:
 
     @property
     def symbol(self) -> str:
-        text = repr(self.variant) + self.level * self.beside_other_levels
+        text = repr(self.variant) + self.path + self.level * self.beside_other_levels
         digest = hashlib.sha256(text.encode()).hexdigest()
         name = self.name.encode("punycode").decode().strip("-").replace("-", "_")
         return f"{name}_{digest[:12]}"

@@ -1,5 +1,6 @@
 """Chooses the kernels that a bundle needs, for each declaration and target."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,11 @@ from typing import Any
 from tvmops.artifacts import logs, lookup
 from tvmops.codegen.jobs import Job
 from tvmops.errors import Error, InvalidArgumentError, NoGradientError
-from tvmops.frontend.declaration import Declared, TracedBuiltIn, UserOperator
+from tvmops.frontend.declaration import Declared, Derived, TracedBuiltIn, UserOperator
 from tvmops.frontend.variants import variants
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, capability_of
+from tvmops.runtime.derived import BUNDLED, Tangent, bundled_step
+from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.options import checked
 from tvmops.runtime.processor import X86_LEVELS, portable_levels, runnable_levels
 from tvmops.runtime.variant import Variant, plain_variant, usual_type
@@ -108,6 +111,39 @@ def tuned(
                 source = operator._source(variant, waits=not is_cuda)
                 jobs.append(Job(source, replace(variant, tuning=record.tuning), level))
     return jobs
+
+
+def derived(operators: Sequence[Declared[...]], planned: Sequence[Job]) -> list[Job]:
+    """Return the kernels of the planned ones' tangents, and of mapped calls of both."""
+    jobs = []
+    for operator, path in itertools.product(operators, BUNDLED):
+        own = [job for job in planned if job.name == operator.__name__]
+        moving = {name for job in own for name in job.variant.gradients}
+        tangents = {
+            n: t.name for n, t in Tangent.inputs(operator._signature).items() if n in moving
+        }
+        steps, made = path.split(), operator
+        if ("mapped" in steps and made._signature.broadcasts) or (
+            "tangent" in steps and not moving
+        ):
+            continue
+        for name in steps:
+            made = Derived(made, bundled_step(name, made._signature))
+        for job in own:
+            variant = _moved(job.variant, tangents) if "tangent" in steps else job.variant
+            with contextlib.suppress(NoGradientError):  # A call then says that it is lacking.
+                source = made._source(variant, waits=not job.is_cuda)
+                jobs.append(Job(source, variant, job.level, path=path))
+    return jobs
+
+
+def _moved(variant: Variant, tangents: Mapping[str, str]) -> Variant:
+    """Return it with a tangent for each of those inputs that holds floats."""
+    more = tuple((tangents[n], t) for n, t in variant.types if n in tangents and t in FLOATS)
+    pattern = tuple(
+        (*held, *(tangents[n] for n in held if n in tangents)) for held in variant.pattern
+    )
+    return replace(variant, types=variant.types + more, pattern=pattern)
 
 
 def _identity_if_served(operator: Declared[...], held: Sequence[Variant], variant: Variant) -> str:

@@ -15,6 +15,7 @@ from tvmops.frontend.snapshot import snapshot
 from tvmops.ir.program import Program
 from tvmops.runtime.call_spec import CallSpec
 from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.derived import Step
 from tvmops.runtime.differentiable import Arrays, Options
 from tvmops.runtime.library import Kernel
 from tvmops.runtime.operator import Operator
@@ -36,6 +37,7 @@ class Declared(Operator[P]):
         super().__init__(signature)
         self.__module__ = getattr(body, "__module__", __name__)
         self._parts: dict[str, Any] = {"body": body}
+        self._derived: dict[Step, tuple[Any, ...]] = {}  # Each one's signature, and what it keeps.
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self.__qualname__
@@ -70,6 +72,12 @@ class Declared(Operator[P]):
 
         first = compose.linear(tensors[0], *head) if head else tensors[0]
         return compose.called(self._signature, self._parts, [first, *tensors[1:]], options)
+
+    def _derive(self, step: Step) -> Operator[...]:
+        return Derived(self, step)
+
+    def _declare(self, signature: Signature, body: Callable[..., Any]) -> Operator[...]:
+        return Around(signature, body, self)
 
     def gradient(self, function: F) -> F:
         """Give the gradient by hand, in place of the derived one.
@@ -162,6 +170,32 @@ class TracedBuiltIn(UserOperator[P]):
 
     def _identity(self, variant: Variant) -> str:
         return lookup.BUILT_IN
+
+
+class Around(UserOperator[...]):
+    """An operator that is made of another, and changes only when that one does."""
+
+    def __init__(self, signature: Signature, body: Any, base: Declared[...]) -> None:
+        super().__init__(signature, body)
+        self._base = base
+
+    def _version(self) -> Hashable | None:
+        return self._base._version()
+
+    def _fingerprint(self) -> Hashable:
+        return self._base._fingerprint()
+
+
+class Derived(Around):
+    """What forward mode or batching makes of an operator."""
+
+    def __init__(self, base: Declared[...], step: Step) -> None:
+        if step not in base._derived:
+            base._derived[step] = step.signature(base._signature), {}, {}
+        signature, *kept = base._derived[step]
+        super().__init__(signature, None, base)
+        self._plans, self._derived = kept
+        self._parts = {"derived": (step, base._signature, base._parts)}
 
 
 def part(operator: Declared[...], name: str) -> Callable[[F], F]:

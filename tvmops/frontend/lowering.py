@@ -1,23 +1,18 @@
-"""Turns a variant's trace into a function, and that into its program."""
+"""Turns a variant's formulas into its program."""
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tvmops.frontend.formulas import array, formulas_of
 from tvmops.frontend.mistakes import explained
-from tvmops.frontend.reader import Reader
-from tvmops.frontend.recording import STORED_AS, UNROUNDED
-from tvmops.frontend.trace import trace
-from tvmops.ir.function import Check, Function, Stage
+from tvmops.ir.function import Check, Function
 from tvmops.ir.graph import (
     TRUE,
     Buffer,
-    Node,
-    Stride,
     argument,
     axes_of,
-    const,
     in_range,
     load,
     select,
@@ -28,17 +23,15 @@ from tvmops.passes import fuse, pipeline
 from tvmops.passes.pipeline import Goal
 from tvmops.passes.residuals import residuals_of
 from tvmops.runtime.call_spec import CallSpec, ResultSpec
-from tvmops.runtime.dtypes import FLOATS, INDEX, upstream_type
+from tvmops.runtime.dtypes import INDEX, upstream_type
 from tvmops.runtime.faults import LARGEST_PROBABILITY
 from tvmops.runtime.parameters import (
     given_slot,
-    layout_parameters,
     parameters,
-    result_slot,
     step_slot,
     upstream_slot,
 )
-from tvmops.runtime.signature import TOTAL, Input, Signature, gradient_slot, size_slot
+from tvmops.runtime.signature import TOTAL, Signature, gradient_slot, size_slot
 from tvmops.runtime.variant import Variant
 from tvmops.transforms.adjoint import Adjoint
 
@@ -98,52 +91,24 @@ def declaration(
     waits: bool = True,
     rounds: bool = True,
 ) -> Declaration:
-    traced, real, types = (
-        trace(signature, parts, variant),
-        variant.compute_type,
-        dict(variant.types),
-    )
-    reader = Reader(real, traced.scalars, traced.recording, rounds)
-    shapes = [reader.shape(tensor) for tensor in traced.results]
-
-    def buffer(name: str, dtype: str, shape: tuple[Node, ...]) -> Buffer:
-        return Buffer(name, dtype, shape, interleaved=signature.has_axis and len(shape) == 2)
-
-    inputs = {}
-    for spec in (spec for spec in signature.inputs if spec.name in types):
-        plain = buffer(spec.name, types[spec.name], reader.shape(traced.inputs[spec.name]))
-        # A loss's gradient may be written over its scores, and a user's result over any input.
-        of_user = signature.result is None and not variant.gradients and plain.shape in shapes
-        reusable = spec is signature.leader if signature.is_loss else of_user
-        inputs[spec.name] = replace(plain, reusable=reusable, strides=_strides(spec, plain))
-        reader.define(traced.inputs[spec.name], inputs[spec.name])
-
-    results, seeds = [], {}
-    for number, (tensor, shape) in enumerate(zip(traced.results, shapes, strict=True)):
-        value = reader.element(tensor, axes := axes_of(shape))
-        dtype = _result_type(
-            tensor, value, real if signature.is_loss else variant.dtype, real, rounds
-        )
-        results.append(Stage(buffer(result_slot(number), dtype, shape), axes, value))
-        held = upstream_type(dtype, variant.dtype, variant.wide_upstream)
-        upstream = replace(
-            buffer(upstream_slot(number), held, shape), step=argument(step_slot(number))
-        )
-        given = ~argument(given_slot(number)).equals(0) if len(shapes) > 1 else TRUE
-        seeds[results[-1].buffer] = Adjoint(given, (load(upstream, axes, real),))
-    function = reader.function(results)
-
-    required = reader.requirements()
+    read, real = formulas_of(signature, parts, variant, rounds), variant.compute_type
+    function, inputs, results, seeds = read.function, read.inputs, read.function.results, {}
+    for number, stage in enumerate(results):
+        held = upstream_type(stage.buffer.dtype, variant.dtype, variant.wide_upstream)
+        upstream = array(signature, upstream_slot(number), held, stage.buffer.shape)
+        upstream = replace(upstream, step=argument(step_slot(number)))
+        given = ~argument(given_slot(number)).equals(0) if len(results) > 1 else TRUE
+        seeds[stage.buffer] = Adjoint(given, (load(upstream, stage.axes, real),))
     wanted = (inputs[name] for name in variant.gradients)
     goal = Goal(
         real,
-        {inputs[name]: names for name, names in traced.axes.items()},
+        {inputs[name]: names for name, names in read.axes.items()},
         seeds,
-        {b: buffer(gradient_slot(b.name), b.dtype, b.shape) for b in wanted},
+        {b: array(signature, gradient_slot(b.name), b.dtype, b.shape) for b in wanted},
         _checks_of_loss(signature, inputs, real) if signature.is_loss else None,
         waits,
         Buffer(TOTAL, real, ()) if signature.is_loss else None,
-        tuple(test for test, _ in required),
+        tuple(test for test, _ in read.required),
     )
     named = {argument(size_slot(axis)): axis for axis in signature.axes}
     described = (
@@ -153,7 +118,7 @@ def declaration(
         for s in results
     )
     known = CallSpec(
-        tuple(described), traced.is_tuple, (), reader.extents(), tuple(r for _, r in required)
+        tuple(described), read.is_tuple, (), read.extents, tuple(r for _, r in read.required)
     )
     key = repr(
         (variant.types, variant.gradients, variant.wide_upstream, variant.pattern, waits, known)
@@ -161,29 +126,8 @@ def declaration(
     return Declaration(signature, structure(function), key, function, goal, known)
 
 
-def _result_type(tensor: Any, value: Node, usual: str, real: str, rounds: bool) -> str:
-    tag = str(tensor.op.tag)
-    if tag.startswith(STORED_AS):
-        dtype = tag.removeprefix(STORED_AS)
-        return dtype if rounds or dtype not in FLOATS else real
-    if value.dtype not in FLOATS:
-        return value.dtype
-    return real if tag == UNROUNDED else usual
-
-
 def _alike(a: Buffer, b: Buffer) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype)
-
-
-def _strides(spec: Input, buffer: Buffer) -> tuple[Stride, ...]:
-    """Return the strides that a call gives. Inputs that broadcast, and hard labels, are dense."""
-    if len(buffer.shape) < 2 or len(buffer.shape) != len(spec.axes):
-        return ()
-    given = {(p.role, p.number): argument(p.name) for p in layout_parameters(spec)}
-    jumps = tuple((given[key], given["jump", key[1]]) for key in given if key[0] == "run")
-    leading = enumerate(spec.axes[:-1])
-    strides = (Stride(given["stride", n], jumps if axis[0] == "*" else ()) for n, axis in leading)
-    return *strides, Stride(const(1))
 
 
 def _checks_of_loss(

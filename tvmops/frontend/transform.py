@@ -2,14 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from tvmops.errors import CallError
 from tvmops.frontend.declaration import Declared, UserOperator
 from tvmops.runtime.differentiable import BY_IDENTITY, Wrt, tracer
-from tvmops.runtime.plan import Plan
 from tvmops.runtime.signature import Input, Signature
 
 _CALL = "The call is transform(fn, *arrays), as in transform(lambda a, b: a * te.exp(b), x, y)."
@@ -67,10 +66,16 @@ class Transform:
             return graphs.vjp((self, fn), arrays, {}, wrt)
         return self._operator(fn, len(arrays)).vjp(*arrays, wrt=wrt)
 
+    def jvp(
+        self, fn: Callable[..., Any], /, *arrays: Any, tangent: Any, wrt: Wrt = 0
+    ) -> tuple[Any, Any]:
+        """Return the value, and its derivative in the direction of `tangent`."""
+        return self._operator(fn, len(arrays)).jvp(*arrays, tangent=tangent, wrt=wrt)
+
     def _operator(self, fn: Callable[..., Any], count: int) -> Declared[...]:
-        signature, plans, shortcuts = _shared(_names(fn, count))
+        signature, *kept = _shared(_names(fn, count))
         operator: Declared[...] = UserOperator(signature, fn)
-        operator._plans, operator._shortcuts = plans, shortcuts
+        operator._plans, operator._shortcuts, operator._derived = kept
         return operator
 
 
@@ -79,10 +84,10 @@ def _tracer(arrays: tuple[Any, ...]) -> Any:
 
 
 @functools.lru_cache(256)
-def _shared(names: tuple[str, ...]) -> tuple[Signature, dict[Hashable, Plan], dict[Hashable, Any]]:
+def _shared(names: tuple[str, ...]) -> tuple[Signature, dict, dict, dict]:
     """Functions with the same parameters share their plans, whose keys tell them apart."""
     inputs = tuple(Input(name, (), "any") for name in names)
-    return Signature("transform", "", inputs, (), broadcasts=True), {}, {}
+    return Signature("transform", "", inputs, (), broadcasts=True), {}, {}, {}
 
 
 def _names(fn: Any, count: int) -> tuple[str, ...]:

@@ -33,7 +33,7 @@ def for_missing(manifest: Manifest, folder: Path, entry: Entry, wanted: Variant)
         if any(variant.serves(forward, signature) for variant in held):
             return f"{lack} Its declaration does not provide that gradient."
         return f"{lack} Its declaration refuses these inputs and options together."
-    command = _command(manifest, folder, flags)
+    command = _command(manifest, folder, {*flags})
     types = dict.fromkeys(variant.dtype for variant in held)
     if any(set(wanted.types) <= set(variant.types) for variant in held):
         return f"{lack} To include it, run `{command}`."
@@ -55,7 +55,21 @@ def build_command(manifest: Manifest, folder: Path, dtype: str) -> str:
     return _command(manifest, folder, {("--dtype", dtype)})
 
 
-def _command(manifest: Manifest, folder: Path, more: set[tuple[str, str]]) -> str:
+def for_derivatives(manifest: Manifest, folder: Path, name: str, is_held: bool) -> str:
+    """Return the message for a tangent or a mapped call that a bundle lacks."""
+    if is_held:
+        return (
+            f"{name}: the bundle has no kernel for this derivative or mapped call, with these "
+            "types. Call the operator that it was built from."
+        )
+    command = _command(manifest, folder, {("--derivatives",)})
+    return (
+        f"{name}: the bundle has only values and gradients. For forward mode, second derivatives "
+        f"and vmap, run `{command}`."
+    )
+
+
+def _command(manifest: Manifest, folder: Path, more: set[tuple[str, ...]]) -> str:
     flags = more.union(
         *(
             _flags(e.signature, variant)
@@ -67,6 +81,7 @@ def _command(manifest: Manifest, folder: Path, more: set[tuple[str, str]]) -> st
     if held != portable:
         targets = held - portable | {"cpu"} if held >= portable else held
         flags |= {("--target", target) for target in targets}
+    flags |= {("--derivatives",) for entry in manifest.operators if entry.derived}
     names = [entry.origin or entry.signature.name for entry in manifest.operators]
     words = [word for flag in sorted(flags) for word in flag]
     return shlex.join(["tvmops", "build", *names, "-o", str(folder), *words])

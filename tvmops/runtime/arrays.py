@@ -46,8 +46,8 @@ def as_array(operator: str, name: str, array: Any) -> np.ndarray:
     check_unmasked(operator, name, array)
     if (jax := sys.modules.get("jax")) and isinstance(array, jax.core.Tracer):
         raise UnsupportedError(
-            f"{operator}: {name} is a traced JAX array, which has no values to read. Make the "
-            "call outside jax.jit, jax.grad and jax.vmap."
+            f"{operator}: {name} is a traced JAX array, which has no values to read. Pass a JAX "
+            "array as the first input too, and no `out`. For a tangent, use jax.jvp."
         )
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(array):
         raise InvalidArgumentError(f"{operator}: {name} is a sparse array, but must be dense.")

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import shlex
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from tvmops.errors import (
 from tvmops.runtime import advice, manifest
 from tvmops.runtime.cuda.gpu import OLDEST, PORTABLE, Gpu, can_run, capability_of
 from tvmops.runtime.cuda.kernel import CudaKernel
+from tvmops.runtime.derived import Mapped, Step, Tangent, bundled_step
+from tvmops.runtime.differentiable import Arrays, Positions
 from tvmops.runtime.library import CpuKernel, Kernel, open_library
 from tvmops.runtime.linear.operator import linear_of
 from tvmops.runtime.manifest import Entry, Module, Samples
@@ -105,8 +108,10 @@ class Bundle:
 class BundledOperator(Operator[...]):
     """An operator whose kernels are in a bundle."""
 
-    def __init__(self, bundle: Bundle, entry: Entry) -> None:
+    def __init__(self, bundle: Bundle, entry: Entry, path: str = "") -> None:
+        """`path` has the steps by which this one is derived, if it is."""
         super().__init__(entry.signature)
+        self._path, self._derived = path, dict[str, BundledOperator]()
         self._bundle, self._entry, self._origin = bundle, entry, entry.origin
         self._samples = bundle._samples[entry.samples] if entry.samples else None
         plain = (kernel for kernel in entry.kernels.items() if not kernel[1].tuning)
@@ -118,6 +123,41 @@ class BundledOperator(Operator[...]):
 
     def cache_key(self) -> str:
         return self._bundle._manifest.modules[0].sha256
+
+    def _derive(self, step: Step) -> Operator[...]:
+        name, signature = "tangent" if isinstance(step, Tangent) else "mapped", self._signature
+        own, path = bundled_step(name, signature), f"{self._path} {name}".strip()
+        tables = {spec.name for spec in signature.inputs if spec.neutral}
+        if path not in self._entry.derived or (
+            isinstance(step, Mapped) and tables & {*step.inputs}
+        ):
+            raise self._lacks_derivative()
+        if path not in self._derived:
+            entry = replace(
+                self._entry, signature=own.signature(signature), kernels=self._entry.derived[path]
+            )
+            self._derived[path] = BundledOperator(self._bundle, entry, path)
+        return self._derived[path]
+
+    def _lacks_derivative(self) -> UnavailableError:
+        manifest, folder = self._bundle._manifest, self._bundle._folder
+        held = bool(self._entry.derived)
+        return UnavailableError(advice.for_derivatives(manifest, folder, self.__name__, held))
+
+    def _always_mapped(self, arrays: Arrays) -> Positions:
+        given = (n for n, array in enumerate(arrays) if array is not None)
+        specs = self._signature.inputs
+        return () if self._signature.broadcasts else tuple(n for n in given if not specs[n].neutral)
+
+    def _tangent_inputs(
+        self, arrays: Arrays, tangents: Mapping[int, Any], zeros_like: Callable[[Any], Any]
+    ) -> Arrays:
+        """Its kernels take every tangent."""
+        moving = {name for variant in self._variants.values() for name in variant.gradients}
+        floats = (n for n, x in enumerate(arrays) if x is not None and "float" in str(x.dtype))
+        still = (n for n in floats if self._names[n] in moving and n not in tangents)
+        zeros = {n: zeros_like(arrays[n]) for n in still}
+        return super()._tangent_inputs(arrays, {**tangents, **zeros}, zeros_like)
 
     def _may_return_tuple(self) -> bool:
         return any(variant.spec.is_tuple for variant in self._variants.values())
@@ -132,6 +172,8 @@ class BundledOperator(Operator[...]):
         for symbol, other in self._variants.items():
             if other.serves(variant, self._signature):
                 return self._open(symbol, other, gpu)
+        if self._path:
+            raise self._lacks_derivative()
         raise UnavailableError(
             advice.for_missing(bundle._manifest, bundle._folder, self._entry, variant)
         )

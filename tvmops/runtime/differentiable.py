@@ -1,7 +1,7 @@
-"""The callable that users hold: the call, `value_and_grad` and `vjp`."""
+"""The callable that users hold: the call, `value_and_grad`, `vjp` and `jvp`."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Generic, ParamSpec, Self
 
@@ -12,8 +12,11 @@ from tvmops.runtime.arguments import accept, accept_untyped, backend_of
 from tvmops.runtime.arrays import HOST
 from tvmops.runtime.backend import ArrayBackend, Layout, Layouts
 from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.derived import Step, Tangent
+from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.libraries import library_of
-from tvmops.runtime.signature import Signature
+from tvmops.runtime.plan import check_differentiable
+from tvmops.runtime.signature import Input, Signature
 
 P = ParamSpec("P")
 Arrays = Sequence[Any]  # One for each input, with None for one that is left out.
@@ -92,6 +95,34 @@ class Differentiable(Generic[P]):
             "inside a body. Call the operator that it was built from."
         )
 
+    def _derive(self, step: Step) -> "Differentiable[...]":
+        """Return the operator that forward mode or batching makes of this one."""
+        raise NotImplementedError
+
+    def _as_one_kernel(self) -> "Differentiable[...]":
+        """Return an operator that computes the same with no Python between its steps."""
+        return self
+
+    def _declare(self, signature: Signature, body: Callable[..., Any]) -> "Differentiable[...]":
+        """Return an operator whose body may call this one."""
+        raise UnsupportedError(
+            f"{signature.name}: a bundle has only its value and gradients, outside JAX. For more, "
+            f"call tvmops.{signature.name}."
+        )
+
+    def _always_mapped(self, arrays: Arrays) -> Positions:
+        """Return the inputs that get a mapped call's batch, even if all its points share them."""
+        return ()
+
+    def _tangent_inputs(
+        self, arrays: Arrays, tangents: Mapping[int, Any], zeros_like: Callable[[Any], Any]
+    ) -> Arrays:
+        """Return the inputs of the operator of the `Tangent`."""
+        specs = self._signature.inputs
+        for name in (specs[place].name for place in tangents if not specs[place].differentiable):
+            raise UnsupportedError(f"{self.__name__}: {name} has no gradient, and so no tangent.")
+        return [*arrays, *(tangents.get(n) for n, spec in enumerate(specs) if spec.differentiable)]
+
     def _fingerprint(self) -> Hashable:
         """Return something that changes when the function that is computed does."""
         return 0
@@ -164,6 +195,44 @@ class Differentiable(Generic[P]):
             return gradients if isinstance(wrt, tuple | list) else gradients[0]
 
         return value, pullback
+
+    def jvp(self, /, *args: Any, tangent: Any, wrt: Wrt = 0, **kwargs: Any) -> tuple[Any, Any]:
+        """Return the value, and its derivative in the direction of `tangent`.
+
+        `wrt` is as for `value_and_grad`. For a tuple, `tangent` is one too. Each has its input's
+        shape. A result that holds no floats has a tangent of None.
+        """
+        backend, arrays = self._bind(args, kwargs)
+        backend.check_untraced(self.__name__)
+        name, positions, given = self.__name__, self._positions(wrt), {}
+        items = tangent if isinstance(wrt, tuple | list) else (tangent,)
+        if not isinstance(items, tuple | list) or len(items) != len(positions):
+            raise InvalidArgumentError(
+                f"{name}: wrt is a tuple of {len(positions)}, so tangent must be one too."
+            )
+        types = {n: backend.layout(array)[1].name for n, array in self._named(arrays).items()}
+        for position, item in zip(positions, items, strict=True):
+            spec, array = self._signature.inputs[position], arrays[position]
+            check_differentiable(self._signature, spec, types)
+            if isinstance(item, _UNTYPED):
+                item = accept_untyped(name, Input("tangent", ()), item, backend, [array])
+            given[position] = accept(name, "tangent", item, backend)
+            (shape, dtype), needed = backend.layout(given[position]), backend.layout(array)[0]
+            if shape != needed or dtype.name not in FLOATS:
+                raise InvalidArgumentError(
+                    f"{name}: the tangent of {spec.name} is {dtype.name} with shape {shape}, but "
+                    f"must be floating-point with shape {needed}."
+                )
+
+        def zeros_like(array: Any) -> Any:
+            shape, dtype = backend.layout(array)
+            return backend.full(shape, 0.0, dtype)
+
+        value = self._evaluate(backend, arrays, kwargs)
+        inputs = self._tangent_inputs(arrays, given, zeros_like)
+        moved = self._derive(Tangent())._evaluate(backend, inputs, kwargs)
+        found = [t if backend.layout(t)[1].name in FLOATS else None for t in as_tuple(moved)]
+        return value, tuple(found) if isinstance(value, tuple) else found[0]
 
     def _kept(self, backend: ArrayBackend, arrays: Arrays, options: Options) -> Arrays:
         """Return the inputs in the form in which a pullback keeps them."""

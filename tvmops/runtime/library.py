@@ -36,7 +36,7 @@ class CpuKernel:
     """A kernel in a loaded library. ctypes releases the GIL while it runs."""
 
     def __init__(self, library: ctypes.CDLL, symbol: str, variant: Variant) -> None:
-        self.variant = variant
+        self.variant, self.identity = variant, f"{library._name} {symbol}"
         self._entry = ctypes.cast(library[symbol], ctypes.c_void_p)
         self._run = library["tvmops_run"]
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p]

@@ -7,7 +7,7 @@ field needs a default that means what a bundle without it meant.
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tvmops.errors import CorruptFileError
 from tvmops.runtime import coherence, fields, format_1
 from tvmops.runtime.coherence import require
 from tvmops.runtime.cuda.gpu import PORTABLE
+from tvmops.runtime.derived import BUNDLED, bundled_signature
 from tvmops.runtime.signature import Signature
 from tvmops.runtime.variant import Variant
 
@@ -45,12 +46,14 @@ class Entry:
     """An operator's argument rules, and its kernels by symbol.
 
     Only a user's operator has an `origin`, which names it as a command would: `file.py:name`.
+    `derived` has the kernels of its tangents and mapped calls, by the steps that lead to each.
     """
 
     signature: Signature
     kernels: dict[str, Variant]
     origin: str | None = None
     samples: Samples | None = None
+    derived: dict[str, dict[str, Variant]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -135,9 +138,11 @@ def _check(found: Manifest) -> None:
     for entry in found.operators:
         coherence.check_signature(entry.signature)
         require(entry.kernels, f"{entry.signature.name} has no kernel")
-        for symbol, variant in entry.kernels.items():
-            require(re.fullmatch(r"\w+", symbol, re.ASCII), f"{symbol!r} is not a symbol")
-            coherence.check_kernel(entry.signature, variant)
+        require(entry.derived.keys() <= set(BUNDLED), f"{entry.signature.name} has unknown steps")
+        for path, kernels in {"": entry.kernels, **entry.derived}.items():
+            for symbol, variant in kernels.items():
+                require(re.fullmatch(r"\w+", symbol, re.ASCII), f"{symbol!r} is not a symbol")
+                coherence.check_kernel(bundled_signature(path, entry.signature), variant)
         if entry.samples:
             _require_inside(entry.samples.file, "npz")
 

@@ -12,7 +12,7 @@ from tvmops.errors import InvalidArgumentError, UnsupportedError
 from tvmops.runtime.backend import Layout, Layouts, Shape
 from tvmops.runtime.broadcasting import Broadcast, broadcast
 from tvmops.runtime.call_spec import CallSpec
-from tvmops.runtime.dtypes import BOOL, FLOATS, numpy_type
+from tvmops.runtime.dtypes import BOOL, FLOATS, INDEX, numpy_type
 from tvmops.runtime.extents import check_extents, check_requirements
 from tvmops.runtime.formulas import evaluate
 from tvmops.runtime.library import Kernel, Run
@@ -84,6 +84,8 @@ class Plan:
     unsigned: tuple[str, ...]
     residuals: tuple[Layout, ...]
     keeps_residuals: bool
+    kernel: Kernel
+    scalars: dict[str, float]  # Its arguments for dense inputs, but for the `blank` ones.
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,10 @@ def request(
     spread = broadcast(signature.name, shapes) if signature.broadcasts else None
     if signature.has_axis:
         sizes = match_classes(signature, shapes, types, options["axis"])
+    elif spread:
+        sizes = Sizes(spread.sizes_for(spread.pattern))
     else:
-        sizes = Sizes(spread.sizes_for(spread.pattern)) if spread else match_axes(signature, shapes)
+        sizes = match_axes(signature, shapes, [name for name in types if types[name] == INDEX])
     for position in wrt:
         check_differentiable(signature, signature.inputs[position], types)
 
@@ -178,6 +182,8 @@ def make_plan(signature: Signature, asked: Request, kernel: Kernel) -> Plan:
         asked.unsigned,
         residuals,
         0 < sum(math.prod(shape) for shape, _ in residuals) <= MOST_RESIDUALS * ordinary,
+        kernel,
+        scalars,
     )
 
 

@@ -1,8 +1,8 @@
 """Matches the shapes and types of a call's arrays with an operator's named axes."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,12 +69,18 @@ def _type_of(operator: str, spec: Input, dtype: np.dtype) -> str:
     )
 
 
-def match_axes(signature: Signature, shapes: Mapping[str, Shape]) -> Sizes:
-    """Return the size of every named axis, from the first input that has it."""
+def match_axes(
+    signature: Signature, shapes: Mapping[str, Shape], hard: Container[str] = ()
+) -> Sizes:
+    """Return the size of every named axis, from the first input that has it.
+
+    Labels that are `hard` lack their last axis.
+    """
     sizes: dict[str, Shape] = {axis: (int(axis),) for axis in signature.axes if axis.isdigit()}
     setters: dict[str, str] = {}
     for spec in (spec for spec in signature.inputs if spec.name in shapes):
         shape = shapes[spec.name]
+        spec = replace(spec, axes=spec.axes_for(INDEX)) if spec.name in hard else spec
         for axis, found in zip(spec.axes, _split(signature.name, spec, shape), strict=True):
             setter, known = setters.setdefault(axis, spec.name), sizes.setdefault(axis, found)
             if differ(found, known):
@@ -118,16 +124,7 @@ def match_classes(
     """Return the rows and classes of a first input that has its class axis at `axis`."""
     first, *others = (spec for spec in signature.inputs if spec.name in shapes)
     shape = shapes[first.name]
-    if not shape:
-        raise InvalidArgumentError(
-            f"{signature.name}: {first.name} is a single number, but needs an axis of classes."
-        )
-    if not -len(shape) <= axis < len(shape):
-        raise InvalidArgumentError(
-            f"{signature.name}: axis is {axis}, but {first.name} has shape {shape}, so axis must "
-            f"be from {-len(shape)} to {len(shape) - 1}."
-        )
-    axis %= len(shape)
+    axis = class_axis(signature, shape, axis)
     before, after = shape[:axis], shape[axis + 1 :]
     rows, classes = first.axes
     sizes = Sizes({rows: before + after, classes: (shape[axis],)}, math.prod(after))
@@ -141,6 +138,21 @@ def match_classes(
                 f"{shape[axis]} classes, so it needs shape {sizes.shape(spec.axes)}."
             )
     return sizes
+
+
+def class_axis(signature: Signature, shape: Shape, axis: int) -> int:
+    """Return it counted from the start of the first input's shape."""
+    first = signature.inputs[0].name
+    if not shape:
+        raise InvalidArgumentError(
+            f"{signature.name}: {first} is a single number, but needs an axis of classes."
+        )
+    if not -len(shape) <= axis < len(shape):
+        raise InvalidArgumentError(
+            f"{signature.name}: axis is {axis}, but {first} has shape {shape}, so axis must "
+            f"be from {-len(shape)} to {len(shape) - 1}."
+        )
+    return axis % len(shape)
 
 
 def check_labels(

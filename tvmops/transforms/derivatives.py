@@ -1,9 +1,10 @@
 """The derivative of every operation on elements."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from tvmops.ir.graph import TRUE, Node, Operand, apply, const, select
+from tvmops.errors import NoGradientError
+from tvmops.ir.graph import TRUE, Node, Operand, apply, cast, const, reduce, select
 from tvmops.ir.operations import MAX_SHIFTED, STOP, TIED
 
 # How a result moves with one operand: the factors of the derivative, after the test that the
@@ -46,7 +47,8 @@ def _angle(a: Node, b: Node) -> list[Slope]:
 
 
 # From the result and the operands to a slope for each operand, or None for a derivative of 0.
-DERIVATIVES: dict[str, Callable[..., Sequence[Slope | None]]] = {
+Table = dict[str, Callable[..., Sequence[Slope | None]]]
+DERIVATIVES: Table = {
     "add": lambda y, a, b: [(TRUE,), (TRUE,)],
     "sub": lambda y, a, b: [(TRUE,), (TRUE, -1)],
     "mul": lambda y, a, b: [(TRUE, b), (TRUE, a)],
@@ -93,3 +95,52 @@ DERIVATIVES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "round", STOP), lambda y, x: [None]),
     **dict.fromkeys(("cast", "rounded", MAX_SHIFTED), lambda y, x: [(TRUE,)]),
 }
+# The same slopes, in forms that can be differentiated again at 0, for a few more instructions.
+SMOOTH: Table = {
+    **DERIVATIVES,
+    "sigmoid": lambda y, x: [(TRUE, y, apply("sigmoid", -x))],
+    "tanh": lambda y, x: [(TRUE, apply("sigmoid", x * 2), apply("sigmoid", x * -2), 4)],
+    "pow": lambda y, a, b: [
+        (~(b.equals(0) & a.equals(0)), b, apply("pow", a, b - 1)),
+        DERIVATIVES["pow"](y, a, b)[1],
+    ],
+}
+
+
+def slopes(node: Node, table: Table = DERIVATIVES) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
+    """Yield each operand that counts, the axes along which it is used, and its slope."""
+    if node.op == "sum":
+        body, along = node.args
+        yield body, node.axes | {along}, (TRUE,)
+    elif node.op == "prod":
+        yield node.args[0], node.axes | {node.args[1]}, (TRUE, _of_the_others(*node.args))
+    elif node.is_reduction:
+        body = node
+        axes: list[Node] = []
+        # Ties share alike across all the axes of one reduction.
+        while body.op == node.op and body.args[1] not in axes:
+            body, along = body.args
+            axes.insert(0, along)
+        ties = cast(body.equals(node), node.dtype)
+        for along in axes:
+            ties = reduce("sum", ties, along)
+        beaten = body < node if node.op == "amax" else node < body
+        # Only NaN has no tie with itself.
+        yield body, node.axes.union(axes), (~beaten, select(ties > 0, 1 / ties, math.nan))
+    elif node.op in table:
+        for operand, slope in zip(node.args, table[node.op](node, *node.args), strict=True):
+            if slope:
+                yield operand, node.axes, slope
+    else:
+        raise NoGradientError(
+            f"{node.op} has no derivative. Write the result without it, or give the gradient by "
+            "hand, with `@op.gradient` on an operator declared with @tvmops.operator."
+        )
+
+
+def _of_the_others(factor: Node, along: Node) -> Node:
+    """Return the product of the other factors. A 0 or an infinity cannot be divided out."""
+    plain = ~factor.equals(0) & (apply("abs", factor) < math.inf)
+    ordinary, odd = (reduce("prod", select(test, factor, 1), along) for test in (plain, ~plain))
+    alone = reduce("sum", cast(~plain, factor.dtype), along).equals(1)
+    return select(plain, ordinary / factor * odd, select(alone, ordinary, ordinary * odd))

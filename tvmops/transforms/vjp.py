@@ -4,7 +4,6 @@ A node is a tensor over its axes, and so is its adjoint. Where an operand has fe
 user, which is a broadcast, its adjoint is summed over the others.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import replace
@@ -21,14 +20,13 @@ from tvmops.ir.graph import (
     cast,
     const,
     load,
-    reduce,
     select,
     walk,
 )
 from tvmops.ir.operations import NONZERO, STOP
 from tvmops.ir.scans import Scan
 from tvmops.transforms.adjoint import Adjoint, added, chained
-from tvmops.transforms.derivatives import DERIVATIVES
+from tvmops.transforms.derivatives import slopes
 from tvmops.transforms.scans import Unrolled
 from tvmops.transforms.scatter import by_scatter, scattered
 from tvmops.transforms.shifts import cancelling
@@ -42,16 +40,17 @@ def vjp(
     real: str,
     gathers: Container[Node] = (),
     masks: Mapping[Node, Node] | None = None,
+    smooth: bool = False,
 ) -> Function:
     """Return the function with one more result for each input in `gradients`.
 
     `seeds` are the results' adjoints, over their own axes. `real` is the compute type. The
     loads in `gathers` take a scatter even where their indices could be inverted. Each of the
-    `masks` stays inside a sum along its axis.
+    `masks` stays inside a sum along its axis. A `smooth` function has no singularity to test for.
     """
     if not gradients:
         return replace(function, custom_gradients=()).with_stages(function.stages)
-    sweep = _Sweep(expanded(function), seeds, gradients, real, gathers, masks or {})
+    sweep = _Sweep(expanded(function), seeds, gradients, real, gathers, masks or {}, smooth)
     stages = sweep.run()
     for source, target in gradients.items():
         stages.append(Stage(target, axes_of(source.shape), sweep.adjoint_of(source)))
@@ -69,8 +68,9 @@ class _Sweep:
         real: str,
         gathers: Container[Node],
         masks: Mapping[Node, Node],
+        smooth: bool,
     ) -> None:
-        self._masks = masks
+        self._masks, self._smooth = masks, smooth
         self._gathers, self._levels = gathers, cancelling(function)
         self.function, self.hold, self._real = function, Holder(function), real
         self._customs = {out: c for c in function.custom_gradients for out in c.outputs}
@@ -192,49 +192,11 @@ class _Sweep:
     def _backward(
         self, node: Node, adjoint: Adjoint, wanted: Collection[Node | Buffer]
     ) -> Iterator[tuple[Node, Adjoint]]:
-        for operand, axes, (test, *factors) in _slopes(node):
+        for operand, axes, (test, *factors) in slopes(node):
             if operand in wanted:
-                test &= self._singularities.counts(node, operand, adjoint.factors)
+                if not self._smooth:
+                    test &= self._singularities.counts(node, operand, adjoint.factors)
                 factors = [f if isinstance(f, Node) else const(f, node.dtype) for f in factors]
                 live = adjoint.live_along(axes - node.axes)
                 part = Adjoint(live & test, chained(adjoint.factors, factors))
                 yield operand, part.summed(axes - operand.axes, node.dtype, self._masks)
-
-
-def _slopes(node: Node) -> Iterator[tuple[Node, frozenset[Node], tuple]]:
-    """Yield each operand that counts, the axes along which it is used, and its slope."""
-    if node.op == "sum":
-        body, along = node.args
-        yield body, node.axes | {along}, (TRUE,)
-    elif node.op == "prod":
-        yield node.args[0], node.axes | {node.args[1]}, (TRUE, _of_the_others(*node.args))
-    elif node.is_reduction:
-        body = node
-        axes: list[Node] = []
-        # Ties share alike across all the axes of one reduction.
-        while body.op == node.op and body.args[1] not in axes:
-            body, along = body.args
-            axes.insert(0, along)
-        ties = cast(body.equals(node), node.dtype)
-        for along in axes:
-            ties = reduce("sum", ties, along)
-        beaten = body < node if node.op == "amax" else node < body
-        # Only NaN has no tie with itself.
-        yield body, node.axes.union(axes), (~beaten, select(ties > 0, 1 / ties, math.nan))
-    elif node.op in DERIVATIVES:
-        for operand, slope in zip(node.args, DERIVATIVES[node.op](node, *node.args), strict=True):
-            if slope:
-                yield operand, node.axes, slope
-    else:
-        raise NoGradientError(
-            f"{node.op} has no derivative. Write the result without it, or give the gradient by "
-            "hand, with `@op.gradient` on an operator declared with @tvmops.operator."
-        )
-
-
-def _of_the_others(factor: Node, along: Node) -> Node:
-    """Return the product of the other factors. A 0 or an infinity cannot be divided out."""
-    plain = ~factor.equals(0) & (apply("abs", factor) < math.inf)
-    ordinary, odd = (reduce("prod", select(test, factor, 1), along) for test in (plain, ~plain))
-    alone = reduce("sum", cast(~plain, factor.dtype), along).equals(1)
-    return select(plain, ordinary / factor * odd, select(alone, ordinary, ordinary * odd))

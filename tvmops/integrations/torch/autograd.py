@@ -1,30 +1,30 @@
 """Records a call on tensors with autograd, outside any traced graph."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 from tvmops.errors import UnsupportedError
 from tvmops.integrations.torch import graphs
-from tvmops.integrations.torch.double_backward import no_double_backward
+from tvmops.integrations.torch.derivatives import Call, is_last_pass, is_transformed
+from tvmops.integrations.torch.numbers import as_tensor
 from tvmops.integrations.torch.outs import refuse_recorded
 from tvmops.integrations.torch.shortcuts import PLAIN, keep
-from tvmops.integrations.torch.tracers import is_watched
-from tvmops.runtime.differentiable import Differentiable
+from tvmops.integrations.torch.tracers import is_recorded, is_watched
+from tvmops.runtime.differentiable import Differentiable, Options
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import spellings
 
 
 def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_transformed():
+        return _transformed(operator, args, kwargs)
     if is_watched():
         return graphs.call(operator, args, kwargs)
     out = kwargs.pop("out", None)
     key, values = None, (*args, *kwargs.values())
-    transformed = forward_ad._current_level >= 0 or _are_functorch_transforms_active()
-    if isinstance(operator, Operator) and not transformed and out is None:
+    if isinstance(operator, Operator) and out is None:
         try:
             facts = [(v.shape, v.dtype, v.requires_grad) if type(v) in PLAIN else v for v in values]
             key = (
@@ -45,14 +45,11 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str,
 
     keywords = tuple(kwargs)
     backend, arrays = operator._bind(args, kwargs)
-    for name, value in kwargs.items():  # As in PyTorch's functions, a tensor may give an option.
-        if isinstance(value, torch.Tensor) and not (value.ndim or value.requires_grad):
-            kwargs[name], key = value.item(), None
+    if numbers := _numbers_in(kwargs):
+        kwargs, key = kwargs | numbers, None
     arrays = graphs.autocast(arrays, operator._autocast())
     tracked = (i for i, array in enumerate(arrays) if array is not None and array.requires_grad)
     wrt = tuple(tracked) if torch.is_grad_enabled() else ()
-    if transformed:
-        _refuse_transforms(operator.__name__, arrays, bool(wrt))
     if out is not None:
         refuse_recorded(operator.__name__, arrays, out)
     if wrt:
@@ -71,7 +68,7 @@ class Tvmops(torch.autograd.Function):
     def forward(context: Any, details: tuple[Any, ...], *arrays: Any) -> Any:
         operator, backend, options, wrt = details
         value, residuals, backward = operator._forward(backend, arrays, options, wrt)
-        context.details = operator.__name__, backend, wrt, backward, isinstance(value, tuple)
+        context.details = *details, backward, isinstance(value, tuple)
         if isinstance(value, tuple):
             context.set_materialize_grads(False)
             context.mark_non_differentiable(*(v for v in value if not v.is_floating_point()))
@@ -81,21 +78,43 @@ class Tvmops(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *upstreams: Any) -> tuple[Any, ...]:
-        (name, backend, wrt, backward, is_tuple), arrays = context.details, context.saved_tensors
-        backend.check_untraced(name)
-        found = no_double_backward(name, backward, arrays, upstreams if is_tuple else upstreams[0])
+        operator, backend, options, wrt, backward, is_tuple = context.details
+        backend.check_untraced(operator.__name__)
+        if not is_last_pass(upstreams):
+            arrays = context.saved_tensors[: len(operator._names)]
+            return None, *Call(operator, options, wrt, is_tuple).gradients(arrays, upstreams, wrt)
+        found = backward(context.saved_tensors, upstreams if is_tuple else upstreams[0])
         gradients = [None] * len(context.needs_input_grad)
         for position, gradient in zip(wrt, found, strict=True):
             gradients[1 + position] = gradient
         return tuple(gradients)
 
 
-def _refuse_transforms(operator: str, arrays: Sequence[Any], recorded: bool) -> None:
-    if recorded and _are_functorch_transforms_active():
+def _numbers_in(options: Options) -> Options:
+    """As in PyTorch's functions, a tensor may give an option."""
+    tensors = {name: v for name, v in options.items() if isinstance(v, torch.Tensor)}
+    return {name: v.item() for name, v in tensors.items() if not (v.ndim or v.requires_grad)}
+
+
+def _transformed(operator: Differentiable[...], args: tuple[Any, ...], kwargs: Options) -> Any:
+    """Make a call inside forward mode or `torch.func`. A graph's ops have no rules for those."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_transformed)(operator, args, kwargs)
+    name = operator.__name__
+    if is_recorded() or kwargs.pop("out", None) is not None:
         raise UnsupportedError(
-            f"{operator}: it has no gradient inside torch.vmap or torch.func. Call it outside."
+            f"{name}: inside forward mode or torch.func, a call cannot be traced, or take out."
         )
-    if any(a is not None and forward_ad.unpack_dual(a).tangent is not None for a in arrays):
-        raise UnsupportedError(
-            f"{operator}: an input has a forward-mode tangent, but only reverse mode is provided."
-        )
+    values = operator._inputs(args, kwargs)
+    if any(
+        forward_ad.unpack_dual(v).tangent is not None for v in kwargs.values() if torch.is_tensor(v)
+    ):
+        raise UnsupportedError(f"{name}: an option has a tangent, but only inputs may have one.")
+    floats = (v for v in values if torch.is_tensor(v) and v.is_floating_point())
+    first, specs = next(floats, values[0]), operator._signature.inputs
+    arrays = [
+        v if v is None or torch.is_tensor(v) else as_tensor(name, spec.name, v, spec.kind, first)
+        for spec, v in zip(specs, values, strict=True)
+    ]
+    options = kwargs | _numbers_in(kwargs)
+    return Call(operator, options).value(graphs.autocast(arrays, operator._autocast()))

@@ -78,7 +78,7 @@ class Tensors(ArrayBackend):
         if not has_memory:
             raise UnsupportedError(
                 f"{operator}: {name} is a tensor with no memory of its own, as one that is "
-                "sharded, freed, or inside torch.vmap or torch.func. Pass a plain tensor."
+                "sharded or freed. Inside torch.func, only a plain call works."
             )
         return array
 

@@ -1,4 +1,4 @@
-"""Keeps a gradient from being differentiated again."""
+"""Keeps the gradient of a traced call from being differentiated again."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,5 +32,6 @@ class NoDoubleBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *_: Any) -> Any:
         raise UnsupportedError(
-            f"{context.operator}: a second derivative is asked for, but only the first is provided."
+            f"{context.operator}: a second derivative is asked for, but a call that was traced, or "
+            "made under a dispatch mode, has only the first."
         )

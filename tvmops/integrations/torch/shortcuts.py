@@ -10,9 +10,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tvmops.integrations.torch.backends import HOST_TENSORS, HostTensors, numpy_dtype, torch_dtype
-from tvmops.integrations.torch.double_backward import no_double_backward
+from tvmops.integrations.torch.derivatives import Call, is_last_pass
 from tvmops.integrations.torch.tracers import is_watched
 from tvmops.runtime.arrays import HOST, HUGE_PAGES_FROM, address
 from tvmops.runtime.backend import Shape
@@ -81,7 +82,10 @@ class Shortcut:
         arrays = list(
             map(dict(zip(self.given, tensors, strict=True)).get, range(len(self.backward.inputs)))
         )
-        return self.operator._pull(HOST_TENSORS, self.backward, arrays, upstream)
+        if is_last_pass([upstream]):
+            return self.operator._pull(HOST_TENSORS, self.backward, arrays, upstream)
+        call, wrt = Call(self.operator, self.backward.options), self.backward.wrt
+        return tuple(map(call.gradients(arrays, [upstream], wrt).__getitem__, wrt))
 
 
 class TvmopsSmall(torch.autograd.Function):
@@ -96,6 +100,7 @@ class TvmopsSmall(torch.autograd.Function):
         (shortcut, words, starts), tensors = context.call, context.saved_tensors
         found = [None] * (1 + len(tensors))
         usual = type(upstream) is torch.Tensor and not (torch.is_grad_enabled() or is_watched())
+        usual = usual and forward_ad._current_level < 0
         unmoved = usual and [t.is_contiguous() and t.data_ptr() for t in tensors] == starts
         if unmoved and _has_memory(upstream):
             words, (at, step, _) = words.copy(), shortcut.result.upstream_slots
@@ -112,9 +117,7 @@ class TvmopsSmall(torch.autograd.Function):
             if words[at] and not shortcut.backward.run(shortcut.backend, words):
                 return tuple(found)
         HOST_TENSORS.check_untraced(shortcut.operator.__name__)
-        general = no_double_backward(
-            shortcut.operator.__name__, shortcut.general_gradients, tensors, upstream
-        )
+        general = shortcut.general_gradients(tensors, upstream)
         for (place, _, _), gradient in zip(shortcut.wanted, general, strict=True):
             found[place] = gradient
         return tuple(found)

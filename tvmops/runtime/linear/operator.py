@@ -1,11 +1,14 @@
 """`linear_cross_entropy` as an operator, made of a plain loss: the package's or a bundle's."""
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tvmops.runtime.backend import ArrayBackend, Layout, Layouts
 from tvmops.runtime.cuda.gpu import Gpu
+from tvmops.runtime.derived import Step
 from tvmops.runtime.differentiable import Arrays, Backward, Differentiable, Options, Positions
 from tvmops.runtime.linear.chunks import ChunkedPass
 from tvmops.runtime.linear.products import KernelProducts, Kernels, Products, products_for
@@ -38,6 +41,25 @@ class LinearCrossEntropy(Differentiable[...]):
         own = [tensors[HIDDEN], *(named[name] for name in self._loss._names[1:])]
         options.pop("chunk_bytes", None)
         return self._loss._composed(own, options, (tensors[MATRIX], named["bias"]))
+
+    @functools.cached_property
+    def _as_one_body(self) -> Differentiable[...]:
+        """Its kernels fuse the product with the loss, so they too hold no logits."""
+
+        def body(hidden: Any, matrix: Any, labels: Any, **rest: Any) -> Any:
+            tables = [rest.pop(name) for name in self._names[3:]]
+            return self._composed([hidden, matrix, labels, *tables], rest)
+
+        chunk, *others = self._signature.options
+        options = (replace(o, kind="str") if o.kind == "reduction" else o for o in others)
+        own = replace(self._signature, options=(replace(chunk, unset=0), *options), result=None)
+        return self._loss._declare(own, body)
+
+    def _as_one_kernel(self) -> Differentiable[...]:
+        return self._as_one_body
+
+    def _derive(self, step: Step) -> Differentiable[...]:
+        return self._as_one_body._derive(step)
 
     def _autocast(self) -> Positions:
         return HIDDEN, MATRIX

@@ -1,0 +1,1 @@
+"""JAX's arrays, transformations and compiler."""

@@ -1,0 +1,88 @@
+"""An operator's methods on JAX's arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tvmops.errors import InvalidArgumentError
+from tvmops.integrations.jax.primitives import Call
+from tvmops.runtime.arguments import accept_untyped
+from tvmops.runtime.arrays import HOST, as_array
+from tvmops.runtime.differentiable import Arrays, Differentiable, Options, Wrt
+from tvmops.runtime.dtypes import FLOATS
+from tvmops.runtime.options import check_options
+from tvmops.runtime.signature import Input
+from tvmops.runtime.upstreams import check_count
+
+Args = tuple[Any, ...]
+
+
+def call(subject: Any, args: Args, kwargs: Options) -> Any:
+    own, arrays = _bound(subject, args, kwargs)
+    return own.returned(arrays, own.value(arrays))
+
+
+def vjp(subject: Any, args: Args, kwargs: Options, wrt: Wrt) -> tuple[Any, Any]:
+    own, arrays = _bound(subject, args, kwargs)
+    name, positions = own.operator.__name__, own.operator._positions(wrt)
+    value = own.returned(arrays, results := own.value(arrays))
+
+    def like(upstream: Any, result: Any) -> Any:
+        if upstream is None or result.dtype.name not in FLOATS:
+            return None
+        upstream = jnp.asarray(upstream, None if hasattr(upstream, "dtype") else result.dtype)
+        if upstream.dtype.name not in FLOATS or upstream.shape not in ((), result.shape):
+            raise InvalidArgumentError(
+                f"{name}: upstream is {upstream.dtype} with shape {upstream.shape}, but must be "
+                f"floating-point with the result's shape {result.shape}."
+            )
+        return jnp.broadcast_to(upstream, result.shape)
+
+    def pullback(upstream: Any = None) -> Any:
+        if upstream is not None and isinstance(value, tuple):
+            check_count(name, "upstream", upstream, len(value), "None for 0")
+        else:
+            upstream = [1.0 if upstream is None else upstream] * len(results)
+        found = own.gradients(arrays, list(map(like, upstream, results)), positions)
+        return tuple(found) if isinstance(wrt, tuple | list) else found[0]
+
+    return value, pullback
+
+
+def value_and_grad(
+    subject: Any, args: Args, kwargs: Options, wrt: Wrt, upstream: Any, out: Any
+) -> tuple[Any, Any]:
+    if out is not None:
+        operator, args = _operator(subject, args), (np.asarray(args[0]), *args[1:])
+        return operator.value_and_grad(*args, **kwargs, wrt=wrt, upstream=upstream, out=out)
+    value, pullback = vjp(subject, args, kwargs, wrt)
+    return value, pullback(upstream)
+
+
+def _operator(subject: Any, args: Args) -> Differentiable[...]:
+    """`transform` comes with its function."""
+    return subject[0]._operator(subject[1], len(args)) if isinstance(subject, tuple) else subject
+
+
+def _bound(subject: Any, args: Args, kwargs: Options) -> tuple[Call, Arrays]:
+    operator, options = _operator(subject, args), {n: v for n, v in kwargs.items() if n != "out"}
+    values, name = operator._inputs(args, options), operator.__name__
+    typed = [v for v in (values[operator._leader], *values) if hasattr(v, "dtype")]
+
+    def as_jax(spec: Input, value: Any) -> Any:
+        if value is None or isinstance(value, jax.Array):
+            return value
+        if isinstance(value, list | tuple | float | int):
+            value = accept_untyped(name, spec, value, HOST, typed)
+        array = as_array(name, spec.name, value)
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iu" else None
+        if narrow and (array.astype(narrow) != array).any():
+            raise InvalidArgumentError(
+                f"{name}: {spec.name} has a value that does not fit JAX's {narrow}."
+            )
+        return jnp.asarray(array)
+
+    arrays = list(map(as_jax, operator._signature.inputs, values))
+    return Call(operator._as_one_kernel(), check_options(operator._signature, options)), arrays

@@ -1,0 +1,32 @@
+"""JAX as the runtime sees it. Nothing here imports it before a call meets one of its arrays."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tvmops.runtime import dlpack
+from tvmops.runtime.arrays import HOST
+from tvmops.runtime.backend import ArrayBackend
+from tvmops.runtime.libraries import ArrayLibrary
+
+
+class Jax(ArrayLibrary):
+    module = "jax"
+
+    def owns(self, value: Any) -> bool:
+        """One that is on a GPU, and is not being traced, goes through DLPack."""
+        is_array = isinstance(value, getattr(sys.modules["jax"], "Array", ()))
+        return is_array and (dlpack.device_of(value) or (dlpack.CPU,))[0] == dlpack.CPU
+
+    def backend(self, operator: str, array: Any) -> ArrayBackend:
+        return HOST  # Beside a NumPy array, or with `out`, it is read as one.
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("out") is not None:
+            return operator._call(args, kwargs)
+        return self.tracer(args).call(operator, args, kwargs)
+
+    def tracer(self, values: Sequence[Any]) -> Any:
+        from tvmops.integrations.jax import calls
+
+        return calls
