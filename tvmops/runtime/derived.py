@@ -57,8 +57,11 @@ class Mapped:
 
 
 Step = Tangent | Mapped
-# What `tvmops build --derivatives` adds, as the steps to each. A Hessian takes the last.
-BUNDLED = ("tangent", "mapped", "tangent mapped", "mapped tangent", "mapped tangent mapped")
+# What `tvmops build --derivatives` adds, as the steps to each. A Hessian maps twice.
+BUNDLED = (
+    *("tangent", "mapped", "tangent mapped"),
+    *("mapped tangent", "mapped mapped", "mapped tangent mapped"),
+)
 
 
 def bundled_step(name: str, base: Signature) -> Step:

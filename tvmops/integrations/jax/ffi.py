@@ -101,7 +101,7 @@ def _room_for(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
 
 
 def _added(name: str, plan: Plan, words: Mapping[str, int], sizes: Mapping[str, int]) -> int:
-    """Give the handler a plan, and return its key. `sizes` are its buffers' bytes, by their slots."""
+    """Give the handler a plan, and return its key. `sizes` are its buffers' bytes, by slot."""
     handler, kernel = _handler(), plan.kernel
     assert isinstance(kernel, CpuKernel)
     count = c_int.in_dll(handler, "threads").value = threads.get_num_threads()
