@@ -1,5 +1,6 @@
 """The example operators, against PyTorch."""
 
+import runpy
 from functools import partial
 from pathlib import Path
 
@@ -78,3 +79,9 @@ def test_distillation_ignores_a_class_that_both_mask():
     loss, d_student = example("distillation").value_and_grad(student, teacher)
     plain, d_plain = example("distillation").value_and_grad(student[:, :2], teacher[:, :2])
     assert loss == plain and d_student.tolist() == [[*d_plain[0], 0]]
+
+
+@pytest.mark.parametrize("name", ["hessian_vector", "per_sample", "train_in_jax"])
+def test_the_derivatives_agree_with_the_plain_formulas(name):
+    """Each example asserts that itself."""
+    runpy.run_path(str(EXAMPLES / f"derivatives/{name}.py"), run_name="__main__")

@@ -28,6 +28,10 @@ class Kernel(Protocol):
 
     variant: Variant
 
+    @property
+    def identity(self) -> str:
+        """What tells its code from any other's."""
+
     def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
         """Fix the sizes, options and strides. `name` is the operator's."""
 

@@ -1,51 +1,22 @@
 """Has XLA call a kernel on its own buffers, with no Python and no copy."""
 
-import ctypes
-import functools
-import hashlib
-from collections.abc import Mapping
-from ctypes import c_char_p, c_int, c_int64, c_void_p
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tvmops.artifacts import cache
-from tvmops.codegen import toolchain
 from tvmops.errors import UnsupportedError
-from tvmops.runtime import threads
-from tvmops.runtime.arrays import HOST, NOTHING
+from tvmops.integrations.jax import handler
+from tvmops.runtime.arrays import HOST
 from tvmops.runtime.backend import Layout, Layouts
+from tvmops.runtime.cuda.backends import PlainBackend
+from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.differentiable import Arrays, Options, Positions
-from tvmops.runtime.library import CpuKernel, argument_packer, open_library
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.parameters import COMPUTES_RESIDUALS, residual_slot
-from tvmops.runtime.plan import Plan
 from tvmops.runtime.signature import UPSTREAM_REPEATS
-
-TARGET, _SOURCE = "tvmops", Path(__file__).with_name("handler.c")
-_plans: dict[int, Any] = {}  # A compiled function may call one at any time.
-
-
-class _Plan(ctypes.Structure):
-    _fields_ = (
-        *(("key", c_int64), ("run", c_void_p), ("kernel", c_void_p), ("count", c_int64)),
-        *(("arguments", c_char_p), ("buffers", c_char_p), ("fault", c_char_p), ("next", c_void_p)),
-    )
-
-
-@functools.cache
-def _handler() -> ctypes.CDLL:
-    def build(path: Path) -> None:
-        toolchain.link(TARGET, [_SOURCE], path, f"-I{jax.ffi.include_dir()}")
-
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    digest = hashlib.sha256(_SOURCE.read_bytes() + header.read_bytes()).hexdigest()
-    library = cache.module("jax", f"{digest[:32]}.so", build, open_library)
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.handler), platform="cpu")
-    return library
 
 
 def layouts_of(arrays: Arrays) -> Layouts:
@@ -53,11 +24,18 @@ def layouts_of(arrays: Arrays) -> Layouts:
 
 
 def native_call(
-    operator: Operator[...], options: Options, wrt: Positions, arrays: Arrays, upstreams: Arrays
+    operator: Operator[...],
+    options: Options,
+    wrt: Positions,
+    arrays: Arrays,
+    upstreams: Arrays,
+    gpus: Sequence[Gpu] = (),
 ) -> Arrays:
-    """Return the results, or the gradients of `wrt`."""
+    """Return the results, or the gradients of `wrt`. It runs on any of the `gpus`, or the CPU."""
     types = tuple(None if upstream is None else upstream.dtype for upstream in upstreams)
-    plan = operator._plan(HOST, arrays, wrt, options, types)
+    backends: dict[int, Any] = {gpu.ordinal: PlainBackend(gpu) for gpu in gpus} or {0: HOST}
+    plans = {n: operator._plan(own, arrays, wrt, options, types) for n, own in backends.items()}
+    plan = next(iter(plans.values()))
     read, words = {}, plan.blank.copy()
     for array, how in zip(arrays, plan.inputs, strict=True):
         if how.dtype is not None:
@@ -78,8 +56,10 @@ def native_call(
     words[COMPUTES_RESIDUALS] = 1
     shapes = [_room_for(operator.__name__, *layout) for layout in written.values()]
     buffers = zip((*read, *written), (*read.values(), *shapes), strict=True)
-    key = _added(operator.__name__, plan, words, {n: x.size * x.dtype.itemsize for n, x in buffers})
-    found = jax.ffi.ffi_call(TARGET, shapes)(*read.values(), key=np.int64(key))
+    sizes = {slot: x.size * x.dtype.itemsize for slot, x in buffers}
+    key, workspace = handler.add(operator.__name__, plans, words, sizes)
+    shapes += [] if workspace is None else [jax.ShapeDtypeStruct((workspace,), np.uint8)]
+    found = jax.ffi.ffi_call(handler.TARGET, shapes)(*read.values(), key=np.int64(key))
     return [x if x.ndim == len(s) else x[..., 0] for x, (s, _) in zip(found, wanted, strict=False)]
 
 
@@ -98,25 +78,3 @@ def _room_for(name: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     if dtype.kind == "f":
         raise UnsupportedError(f"{name}: a result is {dtype}, which needs jax_enable_x64.")
     return jax.ShapeDtypeStruct((*shape, 2), own)
-
-
-def _added(name: str, plan: Plan, words: Mapping[str, int], sizes: Mapping[str, int]) -> int:
-    """Give the handler a plan, and return its key. `sizes` are its buffers' bytes, by slot."""
-    handler, kernel = _handler(), plan.kernel
-    assert isinstance(kernel, CpuKernel)
-    count = c_int.in_dll(handler, "threads").value = threads.get_num_threads()
-    c_void_p.in_dll(handler, "parallel").value = threads.openmp() if count > 1 else None
-    names, pack = (
-        [p.name for p in plan.variant.parameters],
-        argument_packer(plan.variant, plan.scalars),
-    )
-    places = np.array([(names.index(n), size) for n, size in sizes.items()], np.int64)
-    text = kernel.identity.encode() + pack(words) + places.tobytes()
-    key = int.from_bytes(hashlib.sha256(text).digest()[:8], signed=True)
-    fault = f"{name}: a label, index or probability is out of range. NumPy arrays tell which."
-    arguments = pack({**words, **dict.fromkeys(sizes, NOTHING)})
-    entries = ctypes.cast(kernel._run, c_void_p), kernel._entry
-    own = _Plan(key, *entries, len(names), arguments, places.tobytes(), fault.encode())
-    if _plans.setdefault(key, own) is own:
-        handler.add_plan(ctypes.byref(own))
-    return key

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tvmops.runtime import dlpack
 from tvmops.runtime.arrays import HOST
 from tvmops.runtime.backend import ArrayBackend
 from tvmops.runtime.libraries import ArrayLibrary
@@ -14,9 +13,7 @@ class Jax(ArrayLibrary):
     module = "jax"
 
     def owns(self, value: Any) -> bool:
-        """One that is on a GPU, and is not being traced, goes through DLPack."""
-        is_array = isinstance(value, getattr(sys.modules["jax"], "Array", ()))
-        return is_array and (dlpack.device_of(value) or (dlpack.CPU,))[0] == dlpack.CPU
+        return isinstance(value, getattr(sys.modules["jax"], "Array", ()))
 
     def backend(self, operator: str, array: Any) -> ArrayBackend:
         return HOST  # Beside a NumPy array, or with `out`, it is read as one.

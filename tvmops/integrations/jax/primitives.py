@@ -17,6 +17,8 @@ from jax.interpreters import ad, batching, mlir, xla
 from tvmops.errors import UnavailableError
 from tvmops.integrations.batching import Batch
 from tvmops.integrations.jax.ffi import layouts_of, native_call
+from tvmops.runtime.cuda.backends import find_gpu
+from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.derived import Tangent
 from tvmops.runtime.differentiable import Arrays, Options, Positions
 from tvmops.runtime.dtypes import FLOATS
@@ -200,11 +202,17 @@ def _on_the_cpu(*operands: Any, call: Call) -> Arrays:
     return native_call(call.operator, call.options, call.wrt, *call.split(operands))
 
 
+def _on_cuda(*operands: Any, call: Call) -> Arrays:
+    gpus = local_gpus(call.operator.__name__)
+    return native_call(call.operator, call.options, call.wrt, *call.split(operands), gpus)
+
+
+def local_gpus(operator: str) -> list[Gpu]:
+    return [find_gpu(operator, own.local_hardware_id) for own in jax.local_devices(backend="cuda")]
+
+
 def _elsewhere(context: Any, *operands: Any, call: Call) -> None:
-    raise UnavailableError(
-        f"{call.operator.__name__}: in JAX, it runs only on the CPU. Move the arrays there, with "
-        'jax.device_put(x, jax.devices("cpu")[0]).'
-    )
+    raise UnavailableError(f"{call.operator.__name__}: it runs only on the CPU and on CUDA.")
 
 
 def _primitive(name: str, shapes: Any, jvp: Any, transpose: Any, vmap: Any) -> Any:
@@ -216,6 +224,7 @@ def _primitive(name: str, shapes: Any, jvp: Any, transpose: Any, vmap: Any) -> A
     batching.primitive_batchers[primitive] = vmap
     mlir.register_lowering(primitive, _elsewhere)
     mlir.register_lowering(primitive, mlir.lower_fun(_on_the_cpu), platform="cpu")
+    mlir.register_lowering(primitive, mlir.lower_fun(_on_cuda), platform="cuda")
     return primitive
 
 

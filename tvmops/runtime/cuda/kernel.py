@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import zipfile
 from collections.abc import Callable, Mapping
@@ -43,19 +44,27 @@ class CudaKernel:
             taken = max(map(gpu.static_shared, kernels.values()), default=0)
         return Loaded(gpu, self.variant, self.description, kernels, gpu.shared_limit - taken)
 
-    def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
-        gpu = self._gpu
+    @functools.cached_property
+    def identity(self) -> str:
+        return hashlib.sha256(self.code.source + self.description.to_json().encode()).hexdigest()
 
-        def refusal(reason: object, kind: type[UnavailableError] = UnavailableError) -> Exception:
-            return kind(f"{name}: the CUDA kernel cannot run on {gpu.name}: {reason}.")
+    def _refusal(
+        self, name: str, reason: object, kind: type[Exception] = UnavailableError
+    ) -> Exception:
+        return kind(f"{name}: the CUDA kernel cannot run on {self._gpu.name}: {reason}.")
 
+    def launches(self, name: str, scalars: Mapping[str, float]) -> Launches:
         try:
             planned, room = self._plan(self._loaded, scalars), self._loaded.room
         except GpuError as error:
-            raise refusal(error) from None
+            raise self._refusal(name, error) from None
         if (needed := planned.shared_bytes) > room:
             lack = f"its tiles need {needed} bytes of shared memory, but a block may have {room}"
-            raise refusal(f"{lack}. Use another GPU, or the CPU", TileTooLargeError)
+            raise self._refusal(name, f"{lack}. Use another GPU, or the CPU", TileTooLargeError)
+        return planned
+
+    def prepare(self, name: str, scalars: Mapping[str, float]) -> Run:
+        gpu, planned = self._gpu, self.launches(name, scalars)
 
         def run(backend: Any, words: Mapping[str, int]) -> int:
             # The caller's allocator orders the memory's reuse after this stream's work.
@@ -65,7 +74,7 @@ class CudaKernel:
                 with gpu.active():
                     planned.queue(words, stream, backend.address(workspace))
             except GpuError as error:
-                raise refusal(error) from None
+                raise self._refusal(name, error) from None
             return 0
 
         return run

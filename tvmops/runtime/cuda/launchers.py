@@ -31,11 +31,15 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Launches:
-    """Those at one set of sizes. `queue` takes the other arguments, a stream and the workspace."""
+    """Those at one set of sizes. `queue` takes the other arguments, a stream and the workspace.
+
+    For a caller in C, `native` has the launcher's address, and the first three fields of its Queue.
+    """
 
     workspace_bytes: int
     shared_bytes: int
     queue: Callable[[Mapping[str, int], int, int], None]
+    native: tuple[Any, ...] = ()
 
 
 def native(entry: Any, loaded: Loaded, scalars: Mapping[str, float]) -> Launches:
@@ -51,7 +55,8 @@ def native(entry: Any, loaded: Loaded, scalars: Mapping[str, float]) -> Launches
         if status := entry(pack(words), _QUEUE.pack(*tables, room, stream, workspace), None):
             raise failures.pop() if failures else driver.failure(status)
 
-    return Launches(needs[0], needs[1], queue)
+    addresses = ctypes.cast(entry, c_void_p).value, launch.value, ctypes.addressof(kernels)
+    return Launches(needs[0], needs[1], queue, (*addresses, room))
 
 
 def _launch_function(loaded: Loaded, failures: list[BaseException]) -> tuple[c_void_p, Any]:
