@@ -1,5 +1,7 @@
 """`jvp` on NumPy arrays, and mutations of forward mode that the checker must catch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from declaring import assert_close, normal
@@ -8,7 +10,10 @@ from typed_operators import add_and_sum
 import tvmops
 from tvmops import te
 from tvmops.frontend import lowering
-from tvmops.ir.graph import TRUE, apply
+from tvmops.ir.graph import TRUE, apply, walk
+from tvmops.passes import fuse
+from tvmops.runtime.derived import Mapped, Tangent
+from tvmops.runtime.variant import plain_variant
 from tvmops.transforms.derivatives import DERIVATIVES, SMOOTH
 
 X = normal(2, 3)
@@ -71,3 +76,20 @@ def test_the_checker_catches_a_gradient_that_is_right_only_once():
 
     with pytest.raises(tvmops.GradientError, match="the second derivative is wrong"):
         tvmops.check_operator(op, shapes=[(9,)])
+
+
+@pytest.mark.parametrize("gradients", [(), ("q", "k", "v")])
+@pytest.mark.parametrize(
+    "mapped", [(), ("q", "tangent_q"), ("q", "k", "v", "tangent_q", "tangent_k", "tangent_v")]
+)
+def test_attentions_derivatives_store_no_scores(mapped, gradients):
+    derived = tvmops.attention._derive(Tangent())
+    derived = derived._derive(Mapped(mapped)) if mapped else derived
+    variant = plain_variant(
+        derived._signature, "float32", {f"tangent_{n}": None for n in "qkv"}, {}
+    )
+    program = derived._program(replace(variant, gradients=gradients))
+    stored = [store.buffer for nest in fuse.nests(program.function) for store in nest.stores]
+    sizes = [{node.data for node in walk(buffer.shape)} for buffer in stored]
+    assert any("#queries" in own for own in sizes)
+    assert not any({"#queries", "#keys"} <= own for own in sizes)

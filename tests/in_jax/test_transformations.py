@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from declaring import normal, over
 from jax.test_util import check_grads
+from processes import run_python
 from typed_operators import add_and_sum, picked
 
 import tvmops
@@ -88,6 +89,7 @@ def test_the_loss_is_one_native_call_each_way(bundle_folder):
     expected = jax.value_and_grad(plain_loss)(x, labels)
     for op in loss, tvmops.load(bundle_folder).softmax_with_cross_entropy:
         assert_close(jax.jit(op.value_and_grad)(x, labels), expected)
+        assert_close(jax.value_and_grad(op)(x, labels), expected)
     assert_close(loss.value_and_grad(x, [0, 6, 2, 2]), expected)
     text = (step := jax.jit(jax.value_and_grad(loss))).lower(x, labels).as_text()
     assert text.count("custom_call @tvmops") == text.count("custom_call") == 2
@@ -101,6 +103,12 @@ def test_the_loss_is_one_native_call_each_way(bundle_folder):
         loss(x, np.array([0, 0, 0, 2**32]))
 
 
+def test_the_jvp_method():
+    x, gain = array(3, 3), array(3)
+    found = jax.jit(lambda *arrays: norm.jvp(*arrays, tangent=arrays, wrt=(0, 1)))(x, gain)
+    assert_close(found, jax.jvp(plain_norm, (x, gain), (x, gain)))
+
+
 def test_tuples_integers_and_empty_arrays():
     x, keep = array(2, 5), jnp.array([True, False])
     expected = add_and_sum._parts["jax"](jax, x, x, keep)
@@ -110,6 +118,33 @@ def test_tuples_integers_and_empty_arrays():
     assert_close(picked(x[:0], jnp.zeros(0, int)), x[:0, 0])
     signs = tvmops.transform(lambda a: te.if_then_else(a > 0, 1, -7), x)
     assert_close(signs, jnp.where(x > 0, 1, -7))
+
+
+def test_a_first_derivative_needs_no_tangent():
+    @tvmops.operator(x="n")
+    def clipped(x):
+        return te.compute(x.shape, lambda i: x[i])
+
+    clipped.gradient(lambda u, x: {"x": te.compute(x.shape, lambda i: te.min(u[i], 1.0))})
+    assert_close(jax.grad(total(clipped))(jnp.array([0.25, 3])), jnp.array([0.5, 1]))
+
+
+SHARDED = """
+import jax, tvmops
+from jax.sharding import Mesh, PartitionSpec as P
+jax.config.update("jax_num_cpu_devices", 2)
+x, w = jax.numpy.arange(1.0, 5.0).reshape(2, 2), jax.numpy.ones(2)
+def on_each(f, out):
+    return jax.shard_map(f, mesh=Mesh(jax.devices(), "d"), in_specs=(P("d"), P()), out_specs=out)
+def times(a, b):
+    return tvmops.transform(lambda a, b: a * b, a, b)
+print(on_each(jax.grad(lambda a, b: times(a, b).sum(), 1), P())(x, w))
+print(jax.jit(jax.grad(lambda a, b: on_each(times, P("d"))(a, b).sum(), 1))(x, w))
+"""
+
+
+def test_shard_map_adds_up_a_shared_inputs_gradient():
+    assert run_python(SHARDED).splitlines() == ["[4. 6.]"] * 2
 
 
 def test_functions_that_differ_are_not_confused():
@@ -122,6 +157,10 @@ def test_beside_numpy_it_is_read_as_numpy():
     x, out = array(2, 5), np.zeros((2, 5), np.float32)
     assert tvmops.softmax(x, out=out) is out
     assert_close(jnp.asarray(out), jax.nn.softmax(x))
+    assert tvmops.transform(lambda a: a * 2.0, x, out=out) is out
+    assert_close(jnp.asarray(out), 2 * x)
+    assert loss.value_and_grad(logits=x, labels=[0, 1], out=out)[1] is out
+    assert_close(jnp.asarray(out), jax.grad(plain_loss)(x, jnp.array([0, 1])))
     assert type(loss(out, jnp.array([0, 1]))) is np.float32
 
 

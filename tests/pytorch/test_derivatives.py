@@ -104,6 +104,7 @@ TRANSFORMS = {
     "grad of vmap": lambda f: func.grad(total(func.vmap(f, (0, None))), (0, 1)),
     "jacfwd": lambda f: func.jacfwd(f, (0, 1)),
     "hessian": lambda f: func.hessian(total(f)),
+    "mapped jacrev": lambda f: func.vmap(func.jacrev(f), (1, None)),
     "forward twice": lambda f: func.jacfwd(func.jacfwd(f)),
     "third": lambda f: func.jacrev(func.jacfwd(func.grad(total(f)))),
     "vectorised": lambda f: (
@@ -112,7 +113,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", [thorough(n) if n == "third" else n for n in TRANSFORMS])
 def test_torch_func(name):
     x, gain = tensor(3, 3), tensor(3)
     x[0, 1] = 0  # The sigmoid's slope has no kink there.

@@ -47,7 +47,7 @@ def as_array(operator: str, name: str, array: Any) -> np.ndarray:
     if (jax := sys.modules.get("jax")) and isinstance(array, jax.core.Tracer):
         raise UnsupportedError(
             f"{operator}: {name} is a traced JAX array, which has no values to read. Pass a JAX "
-            "array as the first input too, and no `out`. For a tangent, use jax.jvp."
+            "array as the first input too, and no `out`."
         )
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(array):
         raise InvalidArgumentError(f"{operator}: {name} is a sparse array, but must be dense.")

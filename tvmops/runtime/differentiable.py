@@ -200,20 +200,25 @@ class Differentiable(Generic[P]):
         """Return the value, and its derivative in the direction of `tangent`.
 
         `wrt` is as for `value_and_grad`. For a tuple, `tangent` is one too. Each has its input's
-        shape. A result that holds no floats has a tangent of None.
+        shape, or is None for 0. A result that holds no floats has a tangent of None.
         """
-        backend, arrays = self._bind(args, kwargs)
-        backend.check_untraced(self.__name__)
         name, positions, given = self.__name__, self._positions(wrt), {}
         items = tangent if isinstance(wrt, tuple | list) else (tangent,)
         if not isinstance(items, tuple | list) or len(items) != len(positions):
             raise InvalidArgumentError(
                 f"{name}: wrt is a tuple of {len(positions)}, so tangent must be one too."
             )
+        graphs = tracer(args[0] if args else kwargs.get(self._names[0]), args, kwargs)
+        if hasattr(graphs, "jvp"):
+            return graphs.jvp(self, args, kwargs, dict(zip(positions, items, strict=True)))
+        backend, arrays = self._bind(args, kwargs)
+        backend.check_untraced(name)
         types = {n: backend.layout(array)[1].name for n, array in self._named(arrays).items()}
         for position, item in zip(positions, items, strict=True):
             spec, array = self._signature.inputs[position], arrays[position]
             check_differentiable(self._signature, spec, types)
+            if item is None:
+                continue
             if isinstance(item, _UNTYPED):
                 item = accept_untyped(name, Input("tangent", ()), item, backend, [array])
             given[position] = accept(name, "tangent", item, backend)

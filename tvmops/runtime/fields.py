@@ -41,7 +41,7 @@ def read(kind: Any, value: Any, name: str) -> Any:
         wanted = (
             f
             for f in dataclasses.fields(kind)
-            if f.name in value or f.default is dataclasses.MISSING
+            if f.name in value or f.default is f.default_factory  # It has neither.
         )
         return kind(**{f.name: field(value, f.name, f.type) for f in wanted})
     raise ValueError(f"{name} has the wrong form")

@@ -182,6 +182,7 @@ def test_without_the_driver(pair, mock):
     assert re.search("NVIDIA's driver .* is not installed", gradient(library)())
 
 
+@pytest.mark.thorough
 def test_nvccs_code_reaches_the_driver_whole(needs_nvcc, pair, tmp_path):
     jobs = [job for job in planned("cuda:sm_80", "cuda:sm_90") if job.variant.gradients]
     exports.build(jobs, tmp_path / "real.so")

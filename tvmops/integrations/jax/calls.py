@@ -1,10 +1,10 @@
 """An operator's methods on JAX's arrays."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.integrations.jax.primitives import Call
@@ -20,6 +20,8 @@ Args = tuple[Any, ...]
 
 
 def call(subject: Any, args: Args, kwargs: Options) -> Any:
+    if kwargs.get("out") is not None:
+        return _operator(subject, args)._call(args, kwargs)
     own, arrays = _bound(subject, args, kwargs)
     return own.returned(arrays, own.value(arrays))
 
@@ -55,10 +57,27 @@ def value_and_grad(
     subject: Any, args: Args, kwargs: Options, wrt: Wrt, upstream: Any, out: Any
 ) -> tuple[Any, Any]:
     if out is not None:
-        operator, args = _operator(subject, args), (np.asarray(args[0]), *args[1:])
-        return operator.value_and_grad(*args, **kwargs, wrt=wrt, upstream=upstream, out=out)
+        operator = _operator(subject, args)
+        given = operator._named(operator._bind(args, kwargs)[1])  # They are now NumPy's.
+        return operator.value_and_grad(**given, **kwargs, wrt=wrt, upstream=upstream, out=out)
     value, pullback = vjp(subject, args, kwargs, wrt)
     return value, pullback(upstream)
+
+
+def jvp(subject: Any, args: Args, kwargs: Options, tangents: Mapping[int, Any]) -> tuple[Any, Any]:
+    own, arrays = _bound(subject, args, kwargs)
+    moving = {
+        place: jnp.asarray(x, arrays[place].dtype) for place, x in tangents.items() if x is not None
+    }
+
+    def function(moved: Mapping[int, Any]) -> Any:
+        return own.value([moved.get(place, array) for place, array in enumerate(arrays)])
+
+    values, moved = jax.jvp(function, ({place: arrays[place] for place in moving},), (moving,))
+    moved = [
+        t if value.dtype.name in FLOATS else None for value, t in zip(values, moved, strict=True)
+    ]
+    return own.returned(arrays, values), own.returned(arrays, moved)
 
 
 def _operator(subject: Any, args: Args) -> Differentiable[...]:
@@ -69,6 +88,11 @@ def _operator(subject: Any, args: Args) -> Differentiable[...]:
 def _bound(subject: Any, args: Args, kwargs: Options) -> tuple[Call, Arrays]:
     operator, options = _operator(subject, args), {n: v for n, v in kwargs.items() if n != "out"}
     values, name = operator._inputs(args, options), operator.__name__
+    for traced in (n for n, value in options.items() if isinstance(value, jax.core.Tracer)):
+        raise InvalidArgumentError(
+            f"{name}: {traced} is traced, but an option must be a Python value. Name it in "
+            "jax.jit's static_argnames, or declare it as an input."
+        )
     typed = [v for v in (values[operator._leader], *values) if hasattr(v, "dtype")]
 
     def as_jax(spec: Input, value: Any) -> Any:

@@ -67,7 +67,7 @@ def add(
         c_void_p.in_dll(library(), "parallel").value = threads.openmp() if count > 1 else None
         own.arguments = pack({**words, **dict.fromkeys(sizes, NOTHING)})
         own.run, own.kernel = ctypes.cast(kernel._run, c_void_p), kernel._entry
-        fault = "a label, index or probability is out of range. NumPy arrays tell which"
+        fault = "a label, index or probability is out of range. To find it, pass NumPy arrays"
     else:
         table = np.zeros((max(plans) + 1, 6), np.uint64)  # A Launcher and a Queue for each.
         for number, each in plans.items():

@@ -19,8 +19,6 @@ class Jax(ArrayLibrary):
         return HOST  # Beside a NumPy array, or with `out`, it is read as one.
 
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs.get("out") is not None:
-            return operator._call(args, kwargs)
         return self.tracer(args).call(operator, args, kwargs)
 
     def tracer(self, values: Sequence[Any]) -> Any:

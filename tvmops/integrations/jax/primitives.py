@@ -22,27 +22,40 @@ from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.derived import Tangent
 from tvmops.runtime.differentiable import Arrays, Options, Positions
 from tvmops.runtime.dtypes import FLOATS
+from tvmops.runtime.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     """A primitive's parameter. It has the `gradients` of `wrt`, or else the value.
 
-    The operands are those inputs, and then upstreams, that are `given`. `base` is the call that
-    this one is the tangent of, if that is known.
+    The operands are those inputs, and then upstreams, that are `given`. Its `subject` is an
+    operator, or the call that it is the tangent of. `jax.grad` only transposes such a tangent, so
+    that one's operator is not derived before it is needed.
     """
 
-    operator: Any
+    subject: Any
     options: Options
     wrt: Positions = ()
     given: tuple[bool, ...] = ()
-    base: "Call | None" = None
+
+    @property
+    def base(self) -> "Call | None":
+        return self.subject if isinstance(self.subject, Call) else None
+
+    @cached_property
+    def operator(self) -> Any:
+        return self.base.operator._derive(Tangent()) if self.base else self.subject
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Tangent().signature(self.base.signature) if self.base else self.subject._signature
 
     @cached_property
     def _key(self) -> Hashable:
         """Operators that share their plans are the same, though `transform` makes one each call."""
-        operator = id(self.operator._plans), self.operator._fingerprint()
-        return operator, repr(self.options), self.wrt, self.given
+        subject = self.base or (id(self.subject._plans), self.subject._fingerprint())
+        return subject, repr(self.options), self.wrt, self.given
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Call) and self._key == other._key
@@ -51,7 +64,7 @@ class Call:
         return hash(self._key)
 
     def __repr__(self) -> str:
-        return self.operator.__name__
+        return self.signature.name
 
     def value(self, arrays: Arrays) -> Arrays:
         return self._bind(VALUE, arrays, ())
@@ -61,16 +74,23 @@ class Call:
 
     def _bind(self, primitive: Any, operands: Arrays, wrt: Positions) -> Arrays:
         call = replace(self, wrt=wrt, given=tuple(x is not None for x in operands))
-        return primitive.bind(*(x for x in operands if x is not None), call=call)
+        given = [x for x in operands if x is not None]
+        # Inside shard_map, the transpose of this cast adds up a shared input's gradient.
+        varying = frozenset().union(*map(_varying, given))
+        given = [
+            jax.lax.pcast(x, tuple(varying - _varying(x)), to="varying") if varying else x
+            for x in given
+        ]
+        return primitive.bind(*given, call=call)
 
     def along(self, arrays: Arrays, directions: Mapping[int, Any]) -> tuple["Call", Arrays]:
         """Return the call of T, and its inputs."""
         inputs = self.operator._tangent_inputs(arrays, directions, jnp.zeros_like)
-        return Call(self.operator._derive(Tangent()), self.options, base=self), inputs
+        return Call(Call(self.subject, self.options), self.options), inputs
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Return the inputs and the upstreams, with None for those that are not given."""
-        rest, count = iter(operands), len(self.operator._names)
+        rest, count = iter(operands), len(self.signature.inputs)
         every = [next(rest) if given else None for given in self.given]
         return every[:count], every[count:]
 
@@ -78,12 +98,27 @@ class Call:
         return [x for x, given in zip(every, self.given, strict=True) if given]
 
     def layouts(self, arrays: Arrays) -> tuple[list[Any], bool]:
+        if self.base:
+            return self.base.layouts(arrays[: len(self.base.signature.inputs)])
         return self.operator._result_layouts(
             lambda: None, layouts_of(arrays), self.options, self.wrt
         )
 
     def returned(self, arrays: Arrays, results: Arrays) -> Any:
         return tuple(results) if self.layouts(arrays)[1] else results[0]
+
+
+def _varying(array: Any) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _beside(operand: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return the type of a result, which varies over the same devices as the operands."""
+    mesh = jax.sharding.NamedSharding(operand.sharding.mesh, jax.sharding.PartitionSpec())
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return jax.core.ShapedArray(
+        shape, dtype, sharding=mesh, manual_axis_type=operand.manual_axis_type
+    )
 
 
 def _present(items: Arrays) -> dict[int, Any]:
@@ -103,7 +138,7 @@ def _at_zero(items: Arrays) -> list[Any]:
 
 def _moved_inputs(call: Call, places: Positions) -> Positions | None:
     """Return the base's inputs whose tangents those are, if all are."""
-    specs = call.base.operator._signature.inputs if call.base else ()
+    specs = call.base.signature.inputs if call.base else ()
     moved = [n for n, spec in enumerate(specs) if spec.differentiable]
     fits = call.base and places and min(places) >= len(specs)
     return tuple(moved[n - len(specs)] for n in places) if fits else None
@@ -120,7 +155,7 @@ def _cotangents(call: Call, operands: Arrays, found: Mapping[int, Any]) -> list[
 
 def _value_shapes(*operands: Any, call: Call) -> list[Any]:
     layouts, _ = call.layouts(call.split(operands)[0])
-    return [jax.core.ShapedArray(s, jax.dtypes.canonicalize_dtype(dtype)) for s, dtype in layouts]
+    return [_beside(operands[0], *layout) for layout in layouts]
 
 
 def _value_jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arrays]:
@@ -138,7 +173,7 @@ def _value_transpose(cotangents: Arrays, *operands: Any, call: Call) -> list[Any
     if not _present(upstreams):
         return [None] * len(operands)
     if (moved := _moved_inputs(call, wrt := _unknown(arrays))) and call.base:
-        found = call.base.gradients(arrays[: len(call.base.operator._names)], upstreams, moved)
+        found = call.base.gradients(arrays[: len(call.base.signature.inputs)], upstreams, moved)
     else:
         found = call.gradients(_at_zero(arrays), upstreams, wrt)
     return _cotangents(call, operands, dict(zip(wrt, found, strict=True)))
@@ -158,7 +193,7 @@ def _value_vmap(operands: Arrays, places: Arrays, *, call: Call) -> tuple[Arrays
 
 def _gradient_shapes(*operands: Any, call: Call) -> list[Any]:
     call.layouts(arrays := call.split(operands)[0])
-    return [jax.core.ShapedArray(arrays[n].shape, arrays[n].dtype) for n in call.wrt]
+    return [_beside(arrays[n], arrays[n].shape, arrays[n].dtype) for n in call.wrt]
 
 
 def _gradients_jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arrays]:
@@ -182,7 +217,7 @@ def _gradients_transpose(cotangents: Arrays, *operands: Any, call: Call) -> list
         tangent, inputs = call.along(arrays, directions)
         moved = tangent.value(inputs)
         return _cotangents(call, operands, {len(arrays) + n: moved[n] for n in _unknown(upstreams)})
-    count = len(call.base.operator._names) if call.base else 0
+    count = len(call.base.signature.inputs) if call.base else 0
     if (own := _moved_inputs(call, wrt)) and call.base and max(call.wrt) < count:
         tangent, inputs = call.base.along(arrays[:count], directions)  # A Hessian is symmetric.
     else:

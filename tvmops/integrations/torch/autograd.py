@@ -101,10 +101,13 @@ def _transformed(operator: Differentiable[...], args: tuple[Any, ...], kwargs: O
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_transformed)(operator, args, kwargs)
     name = operator.__name__
-    if is_recorded() or kwargs.pop("out", None) is not None:
+    if is_recorded():
         raise UnsupportedError(
-            f"{name}: inside forward mode or torch.func, a call cannot be traced, or take out."
+            f"{name}: a tracer, such as torch.func.linearize's, cannot record a call inside "
+            "forward mode or torch.func. Use torch.func.jvp itself."
         )
+    if kwargs.pop("out", None) is not None:
+        raise UnsupportedError(f"{name}: inside forward mode or torch.func, a call takes no out.")
     values = operator._inputs(args, kwargs)
     if any(
         forward_ad.unpack_dual(v).tangent is not None for v in kwargs.values() if torch.is_tensor(v)

@@ -8,6 +8,7 @@ derivative of one of the two is one of the two again, for the operator or for T.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from tvmops.integrations.batching import Batch
 from tvmops.integrations.torch.legacy_vmap import through_legacy_vmap
 from tvmops.runtime.derived import Tangent
 from tvmops.runtime.differentiable import Arrays, Differentiable, Options, Positions, as_tuple
+
+# An outer vmap has no rule for the alias `torch.moveaxis`.
+_AXES = SimpleNamespace(moveaxis=torch.movedim, broadcast_to=torch.broadcast_to)
 
 
 def is_transformed() -> bool:
@@ -112,7 +116,7 @@ class Value(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, places: Sequence[Any], call: Call, *arrays: Any) -> tuple[Any, int]:
-        batch = Batch(torch, call.operator, call.options, arrays, places[1:], info.batch_size)
+        batch = Batch(_AXES, call.operator, call.options, arrays, places[1:], info.batch_size)
         value = Call(batch.operator, batch.options).value(batch.inputs)
         return value if isinstance(value, tuple) else batch.results([value])[0], 0
 
@@ -157,7 +161,7 @@ class Gradients(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, places: Sequence[Any], call: Call, *tensors: Any) -> tuple[Any, int]:
         (arrays, upstreams), (own, others) = _split(call, tensors), _split(call, places[1:])
-        batch = Batch(torch, call.operator, call.options, arrays, own, info.batch_size, call.wrt)
+        batch = Batch(_AXES, call.operator, call.options, arrays, own, info.batch_size, call.wrt)
         mapped = replace(call, operator=batch.operator, options=batch.options)
         found = mapped.gradients(batch.inputs, batch.upstreams(upstreams, others), call.wrt)
         return tuple(batch.gradient(place, found[place]) for place in call.wrt), 0
