@@ -1,4 +1,5 @@
-// Calls entries on seeded tensors, most of them valid. Each has exactly the memory that it describes.
+// Calls entries on seeded tensors, most of them valid. Each has exactly the memory that it
+// describes.
 #include <assert.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -30,14 +31,29 @@ static const DLDataType FLAG = {kDLBool, 8, 1};
 
 static void spoil(DLTensor* t) {
   switch (below(8)) {
-    case 0: t->data = NULL; break;
-    case 1: t->ndim = below(2) ? -1 : 65 + below(1 << 20); break;
-    case 2: if (t->ndim) t->shape[below(t->ndim)] = extreme(); break;
-    case 3: if (t->ndim) free(t->shape), t->shape = NULL; break;
-    case 4: t->dtype.lanes = below(2) * 4; break;
-    case 5: t->dtype.code = 7 + below(200); break;
-    case 6: t->device = (DLDevice){below(2) ? kDLCUDA : kDLOpenCL, extreme()}; break;
-    default: if (t->strides && t->ndim) t->strides[below(t->ndim)] = 1ll << 62;
+    case 0:
+      t->data = NULL;
+      break;
+    case 1:
+      t->ndim = below(2) ? -1 : 65 + below(1 << 20);
+      break;
+    case 2:
+      if (t->ndim) t->shape[below(t->ndim)] = extreme();
+      break;
+    case 3:
+      if (t->ndim) free(t->shape), t->shape = NULL;
+      break;
+    case 4:
+      t->dtype.lanes = below(2) * 4;
+      break;
+    case 5:
+      t->dtype.code = 7 + below(200);
+      break;
+    case 6:
+      t->device = (DLDevice){below(2) ? kDLCUDA : kDLOpenCL, extreme()};
+      break;
+    default:
+      if (t->strides && t->ndim) t->strides[below(t->ndim)] = 1ll << 62;
   }
 }
 
@@ -61,18 +77,25 @@ static DLTensor* tensor(DLDataType type, int rank, const int64_t* wanted) {
   for (size_t at = 0; at < own->bytes; at += size) {
     int64_t index = below(300) ? below(2) : extreme();
     float number = below(9) / 8.0;
-    if (type.code == kDLFloat && size == 4) memcpy(own->memory + at, &number, 4);
-    else memcpy(own->memory + at, &index, size);
+    if (type.code == kDLFloat && size == 4)
+      memcpy(own->memory + at, &number, 4);
+    else
+      memcpy(own->memory + at, &index, size);
   }
   memcpy(own->before, own->memory, own->bytes);
-  own->tensor = (DLTensor){own->memory, {kDLCPU}, ndim, type, shape, strides, dense ? -low * size : 0};
+  own->tensor =
+      (DLTensor){own->memory, {kDLCPU}, ndim, type, shape, strides, dense ? -low * size : 0};
   if (rarely()) spoil(&own->tensor);
   return &own->tensor;
 }
 #define MAYBE(given) (below(3) ? (given) : NULL)
 
 static int through_ffi(DLTensor* x, DLTensor* gain, DLTensor* y) {
-  TVMFFIAny given[] = {{kTVMFFIDLTensorPtr}, {kTVMFFIDLTensorPtr}, {kTVMFFIFloat}, {kTVMFFIDLTensorPtr}}, result;
+  TVMFFIAny given[] = {{kTVMFFIDLTensorPtr},
+                       {kTVMFFIDLTensorPtr},
+                       {kTVMFFIFloat},
+                       {kTVMFFIDLTensorPtr}},
+            result;
   given[0].v_ptr = x, given[1].v_ptr = gain, given[3].v_ptr = y;
   if (!below(8)) given[below(4)] = (TVMFFIAny){below(80)};
   return __tvm_ffi_rms_norm(NULL, given, rarely() ? below(4) : 4, &result);
@@ -90,21 +113,36 @@ static int call(int which) {
   const char* how = rarely() ? MAYBE("") : below(2) ? "none" : "mean";
   bool reduced = how && *how == 'm';
   switch (which) {
-    case 0: return tvmops_rms_norm(X, COLUMNS, number, X);
-    case 1: return tvmops_rms_norm_grad(X, COLUMNS, number, MAYBE(X), MAYBE(X), MAYBE(COLUMNS));
-    case 2: return through_ffi(X, COLUMNS, X);
-    case 3: return tvmops_softmax_with_cross_entropy(X, below(3) ? ROWS(I64) : X, MAYBE(COLUMNS), MAYBE(COLUMNS),
-                                                     number, -100, how, axis, 0, MAYBE(&cap), tensor(F32, reduced ? 0 : last, s));
-    case 4: return tvmops_softmax_with_cross_entropy_grad(X, ROWS(I64), MAYBE(COLUMNS), NULL, number, 1, how, axis, 0.5,
-                                                          MAYBE(&cap), MAYBE(tensor(F32, reduced ? 0 : last, s)), X, NULL);
-    case 5: return tvmops_picked(X, ROWS(below(2) ? I64 : I8), ROWS(F32));
-    case 6: return tvmops_picked_grad(X, ROWS(I64), MAYBE(ROWS(F32)), X);
-    case 7: return tvmops_prelu_grad(X, below(2) ? COLUMNS : tensor(F32, rank, (int64_t[]){s[0], 1, s[2]}), MAYBE(X), X, NULL);
-    case 8: return tvmops_add_and_sum(X, X, ROWS(FLAG), X, ROWS(F32), tensor(I8, rank, s));
-    case 9: return tvmops_linear_gelu_grad(X, tensor(F32, 2, two), tensor(F32, 1, two), MAYBE(tensor(F32, rank, out)),
-                                           MAYBE(X), MAYBE(tensor(F32, 2, two)), NULL);
-    default: return tvmops_pooled(tensor(F32, 2, (int64_t[]){4, 2 * s[2]}), below(4) ? 2 : extreme(),
-                                  tensor(F32, 2, (int64_t[]){4, s[2]}));
+    case 0:
+      return tvmops_rms_norm(X, COLUMNS, number, X);
+    case 1:
+      return tvmops_rms_norm_grad(X, COLUMNS, number, MAYBE(X), MAYBE(X), MAYBE(COLUMNS));
+    case 2:
+      return through_ffi(X, COLUMNS, X);
+    case 3:
+      return tvmops_softmax_with_cross_entropy(X, below(3) ? ROWS(I64) : X, MAYBE(COLUMNS),
+                                               MAYBE(COLUMNS), number, -100, how, axis, 0,
+                                               MAYBE(&cap), tensor(F32, reduced ? 0 : last, s));
+    case 4:
+      return tvmops_softmax_with_cross_entropy_grad(
+          X, ROWS(I64), MAYBE(COLUMNS), NULL, number, 1, how, axis, 0.5, MAYBE(&cap),
+          MAYBE(tensor(F32, reduced ? 0 : last, s)), X, NULL);
+    case 5:
+      return tvmops_picked(X, ROWS(below(2) ? I64 : I8), ROWS(F32));
+    case 6:
+      return tvmops_picked_grad(X, ROWS(I64), MAYBE(ROWS(F32)), X);
+    case 7:
+      return tvmops_prelu_grad(
+          X, below(2) ? COLUMNS : tensor(F32, rank, (int64_t[]){s[0], 1, s[2]}), MAYBE(X), X, NULL);
+    case 8:
+      return tvmops_add_and_sum(X, X, ROWS(FLAG), X, ROWS(F32), tensor(I8, rank, s));
+    case 9:
+      return tvmops_linear_gelu_grad(X, tensor(F32, 2, two), tensor(F32, 1, two),
+                                     MAYBE(tensor(F32, rank, out)), MAYBE(X),
+                                     MAYBE(tensor(F32, 2, two)), NULL);
+    default:
+      return tvmops_pooled(tensor(F32, 2, (int64_t[]){4, 2 * s[2]}), below(4) ? 2 : extreme(),
+                           tensor(F32, 2, (int64_t[]){4, s[2]}));
   }
 }
 

@@ -58,7 +58,8 @@ int main(void) {
   tvmops_set_num_threads(3);
 
   pthread_t threads[THREADS];
-  for (intptr_t n = 0; n < THREADS; ++n) assert(!pthread_create(threads + n, NULL, serve, (void*)n));
+  for (intptr_t n = 0; n < THREADS; ++n)
+    assert(!pthread_create(threads + n, NULL, serve, (void*)n));
   for (int n = 0, status; n < 3; ++n) {
     serve(NULL);
     if (!fork()) alarm(60), serve(NULL), _exit(0);

@@ -152,6 +152,15 @@ def test_functions_that_differ_are_not_confused():
     for scale in 2.0, 3.0:
         assert_close(tvmops.transform(lambda a, k=scale: a * k, x), x * scale)
 
+    def looped(y):
+        for k in 2.0, 3.0:
+            y = tvmops.transform(lambda a: a * k, y)  # noqa: B023
+        return y
+
+    assert_close(looped(x), x * 6)
+    with pytest.raises(tvmops.UnsupportedError, match="has changed since it was called"):
+        jax.jit(looped)(x)
+
 
 def test_beside_numpy_it_is_read_as_numpy():
     x, out = array(2, 5), np.zeros((2, 5), np.float32)

@@ -192,6 +192,23 @@ def test_what_cannot_be_given_is_an_error(bundle_folder):
         func.hessian(bundled)(x.float(), LABELS)
 
 
+@pytest.mark.parametrize("calls", [1, 2], ids=["first", "kept"])
+def test_a_constant_that_changes_is_never_taken_for_the_old_one(calls):
+    x, k = tensor(3).requires_grad_(), 2.0 + calls
+
+    def scaled(a):
+        return a * a * k
+
+    values = [tvmops.transform(scaled, x) for _ in range(calls)]
+    _, pullback = func.vjp(partial(tvmops.transform, scaled), x)
+    k = 7.0
+    (first,) = torch.autograd.grad(values[-1].sum(), x, create_graph=True)
+    close(first, 2 * (2 + calls) * x)
+    for later in first.sum().backward, partial(pullback, x):
+        with pytest.raises(tvmops.UnsupportedError, match="has changed since it was called"):
+            later()
+
+
 def test_a_bundle_with_derivatives(command, tmp_path):
     words = (
         f"{__file__}:norm",

@@ -8,16 +8,18 @@ typedef union {
 } Word;
 
 // The operations of runtime/formulas.py that C lacks. None may trap: a `select` drops some results.
-#define DEFINE_OPERATIONS(T, suffix)                                                     \
-  static inline T div_##suffix(T a, T b) { return !b ? 0 : b == -1 ? -a : a / b; }       \
-  static inline T mod_##suffix(T a, T b) { return a - b * div_##suffix(a, b); }          \
-  static inline T min_##suffix(T a, T b) { return b < a ? b : a; }                       \
+#define DEFINE_OPERATIONS(T, suffix)                                               \
+  static inline T div_##suffix(T a, T b) { return !b ? 0 : b == -1 ? -a : a / b; } \
+  static inline T mod_##suffix(T a, T b) { return a - b * div_##suffix(a, b); }    \
+  static inline T min_##suffix(T a, T b) { return b < a ? b : a; }                 \
   static inline T max_##suffix(T a, T b) { return b > a ? b : a; }
 DEFINE_OPERATIONS(int64_t, int64_t)
 DEFINE_OPERATIONS(__int128, __int128)
 static inline double min_double(double a, double b) { return b < a ? b : a; }
 static inline double max_double(double a, double b) { return b > a ? b : a; }
-static inline int64_t power_of_two(int64_t n) { return n > 1 ? 2ull << (63 - __builtin_clzll(n - 1)) : 1; }
+static inline int64_t power_of_two(int64_t n) {
+  return n > 1 ? 2ull << (63 - __builtin_clzll(n - 1)) : 1;
+}
 
 typedef struct {
   // cuLaunchKernel, or what stands in for it.

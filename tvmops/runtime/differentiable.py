@@ -127,6 +127,14 @@ class Differentiable(Generic[P]):
         """Return something that changes when the function that is computed does."""
         return 0
 
+    def _check_unchanged(self, fingerprint: Hashable) -> None:
+        """A kernel that is made after the call, such as a derivative's, must be of the same."""
+        if self._fingerprint() != fingerprint:
+            raise UnsupportedError(
+                f"{self.__name__}: a value that the function reads has changed since it was "
+                "called, as a loop's variable does. Pass that value as an argument."
+            )
+
     def cache_key(self) -> str:
         """Tell this operator from others of its name, in any process. A built-in needs no mark."""
         return ""

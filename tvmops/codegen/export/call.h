@@ -56,8 +56,8 @@ typedef struct {
 #define TRY(step) \
   for (int status = (step); status;) return status
 
-__attribute__((format(printf, 3, 4), cold))
-static int fail(const Entry* entry, int status, const char* format, ...) {
+__attribute__((format(printf, 3, 4), cold)) static int fail(const Entry* entry, int status,
+                                                            const char* format, ...) {
   char* message = tvmops_thread_1.message;
   int used = snprintf(message, 256, "%.250s: ", entry->name);
   va_list values;
@@ -74,8 +74,7 @@ typedef struct {
   char text[400];
 } Text;
 
-__attribute__((format(printf, 2, 3)))
-static void append(Text* to, const char* format, ...) {
+__attribute__((format(printf, 2, 3))) static void append(Text* to, const char* format, ...) {
   size_t used = strlen(to->text);
   va_list values;
   va_start(values, format);

@@ -50,15 +50,17 @@ static Text held_targets(void) {
 
 static int choose_for_cpu(Call* call) {
   if (cpu_target >= 0) return choose(call, cpu_target, 0);
-  return UNAVAILABLE("%s is on the CPU, but the library has no code for this processor: it has %s. Export "
-                     "it with `--target cpu`, or on such a machine with `--target native`.",
-                     call->first->name, held_targets().text);
+  return UNAVAILABLE(
+      "%s is on the CPU, but the library has no code for this processor: it has %s. Export "
+      "it with `--target cpu`, or on such a machine with `--target native`.",
+      call->first->name, held_targets().text);
 }
 
 static void fill_on_cpu(char* to, const Piece* piece) {
   int64_t bytes = piece->count * piece->size;
   if (bytes) memcpy(to, piece->from ?: &piece->bits, piece->size);
-  for (int64_t done = piece->size; done < bytes; done *= 2) memcpy(to + done, to, min_int64_t(done, bytes - done));
+  for (int64_t done = piece->size; done < bytes; done *= 2)
+    memcpy(to + done, to, min_int64_t(done, bytes - done));
 }
 
 static int run_on_cpu(Call* call, Word* arguments, const Scratch* scratch) {
@@ -76,7 +78,8 @@ static int run_on_cpu(Call* call, Word* arguments, const Scratch* scratch) {
     fill_on_cpu(memory + piece->offset, piece);
   }
   int threads = thread_count();
-  int64_t status = tvmops_run(call->kernel->entry, arguments, threads, threads > 1 ? openmp() : NULL);
+  int64_t status =
+      tvmops_run(call->kernel->entry, arguments, threads, threads > 1 ? openmp() : NULL);
   free(heap);
   return status < 0 ? lacks_memory(call) : status ? explain_fault(call, status) : 0;
 }

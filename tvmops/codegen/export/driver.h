@@ -1,23 +1,23 @@
 // What an export uses of the CUDA driver's C interface. A test compares it with cuda.h.
-#define DRIVER_FUNCTIONS(X)                                                                     \
-  X(cuInit, unsigned)                                                                           \
-  X(cuDriverGetVersion, int*)                                                                   \
-  X(cuGetErrorString, int, const char**)                                                        \
-  X(cuDeviceGet, int*, int)                                                                     \
-  X(cuDeviceGetAttribute, int*, int, int)                                                       \
-  X(cuDevicePrimaryCtxRetain, void**, int)                                                      \
-  X(cuCtxPushCurrent_v2, void*)                                                                 \
-  X(cuCtxPopCurrent_v2, void**)                                                                 \
-  X(cuThreadExchangeStreamCaptureMode, int*)                                                    \
-  X(cuModuleLoadData, void**, const void*)                                                      \
-  X(cuModuleUnload, void*)                                                                      \
-  X(cuModuleGetFunction, void**, void*, const char*)                                            \
-  X(cuFuncGetAttribute, int*, int, void*)                                                       \
-  X(cuFuncSetAttribute, void*, int, int)                                                        \
-  X(cuMemPoolCreate, void**, const PoolProperties*)                                             \
-  X(cuMemPoolSetAttribute, void*, int, void*)                                                   \
-  X(cuMemAllocFromPoolAsync, uint64_t*, size_t, void*, void*)                                   \
-  X(cuMemFreeAsync, uint64_t, void*)                                                            \
+#define DRIVER_FUNCTIONS(X)                                                                      \
+  X(cuInit, unsigned)                                                                            \
+  X(cuDriverGetVersion, int*)                                                                    \
+  X(cuGetErrorString, int, const char**)                                                         \
+  X(cuDeviceGet, int*, int)                                                                      \
+  X(cuDeviceGetAttribute, int*, int, int)                                                        \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                                       \
+  X(cuCtxPushCurrent_v2, void*)                                                                  \
+  X(cuCtxPopCurrent_v2, void**)                                                                  \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                     \
+  X(cuModuleLoadData, void**, const void*)                                                       \
+  X(cuModuleUnload, void*)                                                                       \
+  X(cuModuleGetFunction, void**, void*, const char*)                                             \
+  X(cuFuncGetAttribute, int*, int, void*)                                                        \
+  X(cuFuncSetAttribute, void*, int, int)                                                         \
+  X(cuMemPoolCreate, void**, const PoolProperties*)                                              \
+  X(cuMemPoolSetAttribute, void*, int, void*)                                                    \
+  X(cuMemAllocFromPoolAsync, uint64_t*, size_t, void*, void*)                                    \
+  X(cuMemFreeAsync, uint64_t, void*)                                                             \
   X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     void*, void**, void**)
 

@@ -26,7 +26,8 @@ static int read_arrays(Call* call, const DLTensor* const* tensors) {
     TRY(check_kind(call, input, call->inputs[n].type));
   }
   for (int n = 0; n < entry->result_count; ++n)
-    TRY(read_array(call, call->results + n, entry->result_names[n], *tensors++, entry->differentiates));
+    TRY(read_array(call, call->results + n, entry->result_names[n], *tensors++,
+                   entry->differentiates));
   for (int n = 0; n < entry->input_count; ++n) {
     const char* name = entry->differentiates ? entry->inputs[n].gradient_name : NULL;
     TRY(read_array(call, call->gradients + n, name, name ? *tensors++ : NULL, true));
@@ -50,7 +51,8 @@ static int run_kernel(Call* call, StreamOf* stream_of) {
 }
 
 // `tensors` are the inputs, the results or upstreams, and any gradients.
-static int invoke(const Entry* entry, const DLTensor* const* tensors, const Value* values, StreamOf* stream_of) {
+static int invoke(const Entry* entry, const DLTensor* const* tensors, const Value* values,
+                  StreamOf* stream_of) {
   Array inputs[entry->input_count], results[entry->result_count], gradients[entry->input_count];
   Word options[entry->option_count + 1];
   bool given[entry->option_count + 1];

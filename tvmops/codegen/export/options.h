@@ -10,15 +10,22 @@ typedef struct {
 static Value integer(int64_t number) { return (Value){INTEGER, {.i = number}}; }
 static Value real(double number) { return (Value){REAL, {.f = number}}; }
 static Value truth(int holds) { return (Value){TRUTH, {.i = !!holds}}; }
-static Value words(const char* text) { return (Value){text ? WORDS : NONE, {0}, text, text ? strlen(text) : 0}; }
+static Value words(const char* text) {
+  return (Value){text ? WORDS : NONE, {0}, text, text ? strlen(text) : 0};
+}
 
 static Text spelled(Value value) {
   Text found = {""};
-  if (value.kind == INTEGER) append(&found, "%" PRId64, value.number.i);
-  else if (value.kind == REAL) append(&found, "%.15g", value.number.f);
-  else if (value.kind == TRUTH) append(&found, value.number.i ? "True" : "False");
-  else if (value.kind == WORDS) append(&found, "\"%.*s\"", (int)min_int64_t(value.length, 80), value.text);
-  else append(&found, value.kind == NONE ? "None" : "an array or another object");
+  if (value.kind == INTEGER)
+    append(&found, "%" PRId64, value.number.i);
+  else if (value.kind == REAL)
+    append(&found, "%.15g", value.number.f);
+  else if (value.kind == TRUTH)
+    append(&found, value.number.i ? "True" : "False");
+  else if (value.kind == WORDS)
+    append(&found, "\"%.*s\"", (int)min_int64_t(value.length, 80), value.text);
+  else
+    append(&found, value.kind == NONE ? "None" : "an array or another object");
   if (value.kind == REAL && !strpbrk(found.text, ".en")) append(&found, ".0");
   return found;
 }
@@ -53,7 +60,8 @@ static int read_option(Call* call, const Option* option, Value value, Word* pass
 }
 
 static Value as_passed(const Call* call, int place) {
-  return (Value){call->entry->options[place].kind == IS_FLOAT ? REAL : INTEGER, call->options[place]};
+  return (Value){call->entry->options[place].kind == IS_FLOAT ? REAL : INTEGER,
+                 call->options[place]};
 }
 
 static int read_options(Call* call, const Value* values) {

@@ -24,7 +24,8 @@ static int check_requirements(Call* call) {
     Text given = arguments_used(call, own, &any_empty);
     if (!own->stage) return INVALID("%s. The call has %s.", own->message, given.text);
     if (!any_empty)  // Otherwise the stage is empty too.
-      return INVALID("with %s, the stage %s has an axis of size %" PRId64 ". No size may be negative.",
+      return INVALID("with %s, the stage %s has an axis of size %" PRId64
+                     ". No size may be negative.",
                      given.text, own->stage, (int64_t)max___int128(value, INT64_MIN));
   }
   return 0;
@@ -44,12 +45,16 @@ static int result_shape(const Call* call, const Result* result, int64_t shape[MO
   int rank = 0;
 #define ADD(sizes, count) \
   for (int i = 0; i < (count); ++i, ++rank) shape[min_int64_t(rank, MOST_AXES - 1)] = (sizes)[i]
-  if (call->entry->broadcasts) ADD(call->shape, call->rank);
-  else if (call->entry->is_like_leader) ADD(leader->shape, leader->rank);
+  if (call->entry->broadcasts)
+    ADD(call->shape, call->rank);
+  else if (call->entry->is_like_leader)
+    ADD(leader->shape, leader->rank);
   else if (!is_reduced(call))
     for (const int* axis = result->axes; axis < result->axes + result->rank; ++axis) {
-      if (*axis >= 0) ADD(call->axes[*axis].sizes, call->axes[*axis].count);
-      else ADD((int64_t[]){formula_value(call, ~*axis)}, 1);
+      if (*axis >= 0)
+        ADD(call->axes[*axis].sizes, call->axes[*axis].count);
+      else
+        ADD((int64_t[]){formula_value(call, ~*axis)}, 1);
     }
   return rank;
 }
@@ -66,7 +71,8 @@ static bool is_one_value(const Array* array) {
   return !array->rank || (array->count > 1 && array->high - array->low == item_size(array->type));
 }
 
-static int check_apart(Call* call, const Array* out, const Array* others, int count, const bool* may_be) {
+static int check_apart(Call* call, const Array* out, const Array* others, int count,
+                       const bool* may_be) {
   for (int n = 0; n < count; ++n) {
     const Array* other = others + n;
     if (out->high <= other->low || other->high <= out->low) continue;
@@ -109,13 +115,14 @@ static int check_gradients(Call* call) {
   if (!wanted) return INVALID("every gradient is None. The call is %s.", entry->usage);
   bool may_be[entry->input_count];
   memset(may_be, 0, sizeof may_be);
-  *may_be = entry->reduction >= 0 && wanted == 1;  // Only a loss's kernels read before they overwrite.
+  *may_be =
+      entry->reduction >= 0 && wanted == 1;  // Only a loss's kernels read before they overwrite.
   for (int n = 0; n < entry->input_count; ++n) {
     const Array *gradient = call->gradients + n, *input = call->inputs + n;
     if (!gradient->type) continue;
     if (!is_float(input->type))
-      return INVALID("%s is given, but %s is %s, so it has no gradient.", gradient->name, input->name,
-                     types[input->type].name);
+      return INVALID("%s is given, but %s is %s, so it has no gradient.", gradient->name,
+                     input->name, types[input->type].name);
     TRY(check_layout(call, gradient, input->type, input->shape, input->rank));
     TRY(check_dense(call, gradient));
     TRY(check_apart(call, gradient, call->inputs, entry->input_count, may_be));

@@ -16,13 +16,16 @@ static int split(Call* call, const Input* input, const Array* array, Sizes* part
   for (int n = 0; n < input->rank; ++n) starred |= call->entry->axes[input->axes[n]].starred;
   int needed = input->rank - starred, spare = array->rank - needed;
   if (spare < 0 ? input->kind != HOLDS_MASK : spare && !starred) {
-    if (!needed) return INVALID("%s has shape %s, but must be one number.", input->name, SHAPE(array));
+    if (!needed)
+      return INVALID("%s has shape %s, but must be one number.", input->name, SHAPE(array));
     return INVALID("%s has shape %s, but needs %s%d ax%cs: \"%s\".", input->name, SHAPE(array),
-                   starred ? "at least " : "", needed, needed == 1 ? 'i' : 'e', input->shape_string);
+                   starred ? "at least " : "", needed, needed == 1 ? 'i' : 'e',
+                   input->shape_string);
   }
   for (int n = 0, at = 0; n < input->rank; at += parts[n++].count) {
-    int count = spare < 0 ? n >= input->rank - array->rank
-                          : call->entry->axes[input->axes[n]].starred ? spare : 1;
+    int count = spare < 0                                   ? n >= input->rank - array->rank
+                : call->entry->axes[input->axes[n]].starred ? spare
+                                                            : 1;
     parts[n] = sizes_of(array->shape + at, count, input->name);
   }
   return 0;
@@ -56,23 +59,28 @@ static int check_labels(Call* call, const Array* labels) {
   const Array* scores = call->inputs;
   bool soft = same_sizes(labels->shape, labels->rank, scores->shape, scores->rank);
   if (is_float(labels->type))
-    return soft ? 0 : INVALID("%s is %s, so it is read as soft labels and needs shape %s, but has "
-                              "shape %s. For class indices, pass integers.", labels->name,
-                              types[labels->type].name, SHAPE(scores), SHAPE(labels));
+    return soft ? 0
+                : INVALID(
+                      "%s is %s, so it is read as soft labels and needs shape %s, but has "
+                      "shape %s. For class indices, pass integers.",
+                      labels->name, types[labels->type].name, SHAPE(scores), SHAPE(labels));
   if (same_sizes(labels->shape, labels->rank, call->shape, call->rank)) return 0;
   int64_t kept[MOST_AXES];
   memcpy(kept, scores->shape, scores->rank * sizeof *kept);
   kept[call->class_axis] = 1;
   if (same_sizes(labels->shape, labels->rank, kept, scores->rank)) return 0;
-  return INVALID("%s holds integers, so it is read as class indices and needs shape %s or %s, but "
-                 "has shape %s.%s", labels->name, SHAPE(call), as_tuple(kept, scores->rank).text,
-                 SHAPE(labels), soft ? " For soft labels, pass floats." : "");
+  return INVALID(
+      "%s holds integers, so it is read as class indices and needs shape %s or %s, but "
+      "has shape %s.%s",
+      labels->name, SHAPE(call), as_tuple(kept, scores->rank).text, SHAPE(labels),
+      soft ? " For soft labels, pass floats." : "");
 }
 
 static int match_classes(Call* call, int64_t axis) {
   const Entry* entry = call->entry;
   const Array* first = call->inputs;
-  if (!first->rank) return INVALID("%s is a single number, but needs an axis of classes.", first->name);
+  if (!first->rank)
+    return INVALID("%s is a single number, but needs an axis of classes.", first->name);
   if (axis < -first->rank || axis >= first->rank)
     return INVALID("axis is %" PRId64 ", but %s has shape %s, so axis must be from %d to %d.", axis,
                    first->name, SHAPE(first), -first->rank, first->rank - 1);
@@ -111,18 +119,23 @@ static int broadcast(Call* call) {
       int own = axis - call->rank + array->rank;
       if (own < 0 || array->shape[own] == 1) continue;
       if (setter && array->shape[own] != size)
-        return INVALID("%s has shape %s and %s has shape %s, which do not broadcast: counted from "
-                       "the last axis, sizes must be equal or 1.", setter->name, SHAPE(setter),
-                       array->name, SHAPE(array));
+        return INVALID(
+            "%s has shape %s and %s has shape %s, which do not broadcast: counted from "
+            "the last axis, sizes must be equal or 1.",
+            setter->name, SHAPE(setter), array->name, SHAPE(array));
       setter = array, size = array->shape[own], here |= 1ull << n;
     }
     call->shape[axis] = size;
     int last = call->pattern_length - 1;
-    if (last >= 0 && call->pattern[last] == here) call->merged[last] *= size;
+    if (last >= 0 && call->pattern[last] == here)
+      call->merged[last] *= size;
     else if (here && last + 1 == BROADCAST_AXES)
-      return UNAVAILABLE("the arrays broadcast along more than %d separate runs of axes. Expand one "
-                         "of them first.", BROADCAST_AXES);
-    else if (here) call->pattern[last + 1] = here, call->merged[call->pattern_length++] = size;
+      return UNAVAILABLE(
+          "the arrays broadcast along more than %d separate runs of axes. Expand one "
+          "of them first.",
+          BROADCAST_AXES);
+    else if (here)
+      call->pattern[last + 1] = here, call->merged[call->pattern_length++] = size;
   }
   if (!call->pattern_length) call->pattern[0] = all, call->merged[call->pattern_length++] = 1;
   return 0;
@@ -137,5 +150,6 @@ static int match_shapes(Call* call) {
   }
   call->inner = 1;
   if (entry->broadcasts) return broadcast(call);
-  return entry->class_axis < 0 ? match_axes(call) : match_classes(call, call->options[entry->class_axis].i);
+  return entry->class_axis < 0 ? match_axes(call)
+                               : match_classes(call, call->options[entry->class_axis].i);
 }

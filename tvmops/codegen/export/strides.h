@@ -13,12 +13,15 @@ static int merged_runs(const Array* array, int begin, int end, Run runs[MOST_RUN
   int count = 0;
   for (int axis = end - 1; axis >= begin && array->count && count <= MOST_RUNS; --axis) {
     int64_t size = array->shape[axis], step = stride_of(array, axis);
-    if (count && step == runs[count - 1].count * runs[count - 1].step) runs[count - 1].count *= size;
-    else if (size > 1) runs[count++] = (Run){size, step};
+    if (count && step == runs[count - 1].count * runs[count - 1].step)
+      runs[count - 1].count *= size;
+    else if (size > 1)
+      runs[count++] = (Run){size, step};
   }
   if (count) return count;
   // An axis of one element gets its dense stride, which never spoils a vector's alignment.
-  *runs = (Run){product(array->shape + begin, end - begin) ?: 1, product(array->shape + end, array->rank - end)};
+  *runs = (Run){product(array->shape + begin, end - begin) ?: 1,
+                product(array->shape + end, array->rank - end)};
   return 1;
 }
 
@@ -44,9 +47,12 @@ static int describe(Call* call, int place, Layout* layout) {
       layout->jumps[level] = level + 1 < count ? own[1].step - own->count * own->step : 0;
     }
   }
-  if (most <= MOST_RUNS && merged_runs(array, begin, array->rank, runs) == 1 && runs->step == 1) return 0;
-  const char* rule = call->entry->class_axis >= 0 ? "its axes from the class axis on" : "its last axis";
-  return INVALID("%s has shape %s and strides %s, but %s must be dense, and the others lie in at most "
-                 "%d evenly spaced runs. Pass a dense copy.", array->name, SHAPE(array),
-                 as_tuple(array->strides, array->rank).text, rule, MOST_RUNS);
+  if (most <= MOST_RUNS && merged_runs(array, begin, array->rank, runs) == 1 && runs->step == 1)
+    return 0;
+  const char* rule =
+      call->entry->class_axis >= 0 ? "its axes from the class axis on" : "its last axis";
+  return INVALID(
+      "%s has shape %s and strides %s, but %s must be dense, and the others lie in at most "
+      "%d evenly spaced runs. Pass a dense copy.",
+      array->name, SHAPE(array), as_tuple(array->strides, array->rank).text, rule, MOST_RUNS);
 }

@@ -7,8 +7,21 @@
 enum { MOST_AXES = 64, BROADCAST_AXES = 12, MOST_RUNS = 3, UPSTREAM_REPEATS = 256, MOST_GPUS = 64 };
 
 typedef enum {
-  ABSENT, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, BOOL,
-  INT64, INT32, INT16, INT8, UINT64, UINT32, UINT16, UINT8, TYPES
+  ABSENT,
+  FLOAT32,
+  FLOAT64,
+  FLOAT16,
+  BFLOAT16,
+  BOOL,
+  INT64,
+  INT32,
+  INT16,
+  INT8,
+  UINT64,
+  UINT32,
+  UINT16,
+  UINT8,
+  TYPES
 } Type;
 
 typedef struct {
@@ -38,8 +51,21 @@ typedef struct {
 
 typedef struct {
   enum {
-    OF_INPUT, OF_UPSTREAM, OF_UPSTREAM_STEP, OF_UPSTREAM_GIVEN, OF_RESULT, OF_TOTAL, OF_GRADIENT,
-    OF_RESIDUAL, OF_COMPUTES_RESIDUALS, OF_SIZE, OF_INNER, OF_OPTION, OF_STRIDE, OF_RUN, OF_JUMP
+    OF_INPUT,
+    OF_UPSTREAM,
+    OF_UPSTREAM_STEP,
+    OF_UPSTREAM_GIVEN,
+    OF_RESULT,
+    OF_TOTAL,
+    OF_GRADIENT,
+    OF_RESIDUAL,
+    OF_COMPUTES_RESIDUALS,
+    OF_SIZE,
+    OF_INNER,
+    OF_OPTION,
+    OF_STRIDE,
+    OF_RUN,
+    OF_JUMP
   } role;
   int of, number;
 } Parameter;
@@ -52,7 +78,8 @@ typedef struct {
   const bool* overwrites;
 } Result;
 
-// A `te.require`, or else the size of a stage, which may not be negative. It reads these parameters.
+// A `te.require`, or else the size of a stage, which may not be negative. It reads these
+// parameters.
 typedef struct {
   int formula;
   const char *message, *stage;

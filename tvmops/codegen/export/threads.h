@@ -8,13 +8,16 @@
 
 enum { MAX_THREADS = 1024, FORKED_WITHOUT_EXEC = 0x40, PAUSE_SOFT = 1 };
 
-static pthread_mutex_t setting_up = PTHREAD_MUTEX_INITIALIZER;  // For all that is done on first use.
+static pthread_mutex_t setting_up =
+    PTHREAD_MUTEX_INITIALIZER;  // For all that is done on first use.
 static _Atomic int default_threads;
 static _Atomic bool has_sought_pool;
 static void* parallel;  // OpenMP's GOMP_parallel.
 static int (*pause_pool)(int);
 
-void tvmops_set_num_threads(int count) { tvmops_thread_count_1 = min_int64_t(max_int64_t(count, 0), MAX_THREADS); }
+void tvmops_set_num_threads(int count) {
+  tvmops_thread_count_1 = min_int64_t(max_int64_t(count, 0), MAX_THREADS);
+}
 
 // Returns 0 if there is none. Recent headers turn strtol into a function that glibc 2.28 lacks.
 static int64_t number_in(const char* text, int words_before) {
@@ -35,17 +38,21 @@ static Text start_of(const char* path) {
 
 static int usable_cores(void) {
   cpu_set_t allowed;
-  int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) ? MAX_THREADS : CPU_COUNT(&allowed);
+  int64_t cores =
+      sched_getaffinity(0, sizeof allowed, &allowed) ? MAX_THREADS : CPU_COUNT(&allowed);
   Text limit = start_of("/sys/fs/cgroup/cpu.max");
-  int64_t quota = number_in(limit.text, 0) ?: number_in(start_of("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").text, 0);
-  int64_t period = number_in(limit.text, 1) ?: number_in(start_of("/sys/fs/cgroup/cpu/cpu.cfs_period_us").text, 0);
+  int64_t quota = number_in(limit.text, 0)
+                      ?: number_in(start_of("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").text, 0);
+  int64_t period = number_in(limit.text, 1)
+                       ?: number_in(start_of("/sys/fs/cgroup/cpu/cpu.cfs_period_us").text, 0);
   return quota && period ? min_int64_t(cores, (quota + period - 1) / period) : cores;
 }
 
 static int thread_count(void) {
   int chosen = tvmops_thread_count_1, usual = default_threads;
   if (chosen || usual) return chosen ?: usual;
-  int64_t asked = number_in(getenv("TVMOPS_NUM_THREADS"), 0) ?: number_in(getenv("OMP_NUM_THREADS"), 0);
+  int64_t asked =
+      number_in(getenv("TVMOPS_NUM_THREADS"), 0) ?: number_in(getenv("OMP_NUM_THREADS"), 0);
   default_threads = usual = min_int64_t(asked ?: usable_cores(), MAX_THREADS);
   return usual;
 }

@@ -109,4 +109,5 @@ def _bound(subject: Any, args: Args, kwargs: Options) -> tuple[Call, Arrays]:
         return jnp.asarray(array)
 
     arrays = list(map(as_jax, operator._signature.inputs, values))
-    return Call(operator._as_one_kernel(), check_options(operator._signature, options)), arrays
+    options = check_options(operator._signature, options)
+    return Call(operator._as_one_kernel(), options, operator._fingerprint()), arrays

@@ -35,36 +35,43 @@ void add_plan(Plan* plan) {
   while (!atomic_compare_exchange_weak(&plans, &plan->next, plan)) continue;
 }
 
-#define FAILURE(code, message)                                                               \
-  frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){XLA_FFI_Error_Create_Args_STRUCT_SIZE, \
-                                                                NULL, message, XLA_FFI_Error_Code_##code})
+#define FAILURE(code, message)                                   \
+  frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){ \
+      XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, message, XLA_FFI_Error_Code_##code})
 
 // XLA has made the device's primary context current.
 static XLA_FFI_Error* on_a_gpu(XLA_FFI_CallFrame* frame, const Plan* plan, const Word* arguments) {
   XLA_FFI_Stream_Get_Args stream = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, NULL, frame->ctx};
-  XLA_FFI_DeviceOrdinal_Get_Args device = {XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, NULL, frame->ctx};
-  XLA_FFI_Error* error = frame->api->XLA_FFI_Stream_Get(&stream) ?: frame->api->XLA_FFI_DeviceOrdinal_Get(&device);
+  XLA_FFI_DeviceOrdinal_Get_Args device = {XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, NULL,
+                                           frame->ctx};
+  XLA_FFI_Error* error =
+      frame->api->XLA_FFI_Stream_Get(&stream) ?: frame->api->XLA_FFI_DeviceOrdinal_Get(&device);
   if (error) return error;
   if (device.device_ordinal >= plan->gpu_count || !plan->gpus[device.device_ordinal].launcher)
     return FAILURE(NOT_FOUND, "tvmops: the call was not traced for this GPU.");
   Queue queue = plan->gpus[device.device_ordinal].queue;
   queue.stream = stream.stream;
   queue.workspace = (int64_t)((XLA_FFI_Buffer*)frame->rets.rets[frame->rets.size - 1])->data;
-  return plan->gpus[device.device_ordinal].launcher(arguments, &queue, NULL) ? FAILURE(INTERNAL, plan->fault) : NULL;
+  return plan->gpus[device.device_ordinal].launcher(arguments, &queue, NULL)
+             ? FAILURE(INTERNAL, plan->fault)
+             : NULL;
 }
 
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* asked = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
-    asked->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+    asked->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL,
+                                               XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
     return NULL;
   }
   const Plan* plan = plans;
-  while (plan && plan->key != *(int64_t*)((XLA_FFI_Scalar*)frame->attrs.attrs[0])->value) plan = plan->next;
+  while (plan && plan->key != *(int64_t*)((XLA_FFI_Scalar*)frame->attrs.attrs[0])->value)
+    plan = plan->next;
   if (!plan) return FAILURE(NOT_FOUND, "tvmops: a call runs only in the process that traced it.");
   Word arguments[plan->count];
   memcpy(arguments, plan->arguments, sizeof arguments);
-  for (int64_t n = 0, read = frame->args.size; n < read + frame->rets.size - !!plan->gpu_count; ++n) {
+  for (int64_t n = 0, read = frame->args.size; n < read + frame->rets.size - !!plan->gpu_count;
+       ++n) {
     const XLA_FFI_Buffer* buffer = n < read ? frame->args.args[n] : frame->rets.rets[n - read];
     int64_t bytes = plan->buffers[n].bytes, start = (int64_t)buffer->data;
     if (bytes) arguments[plan->buffers[n].place].i = start;
@@ -73,6 +80,8 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   }
   if (plan->gpu_count) return on_a_gpu(frame, plan, arguments);
   int64_t status = plan->run(plan->kernel, arguments, threads, parallel);
-  if (status < 0) return FAILURE(RESOURCE_EXHAUSTED, "tvmops: there is not enough memory for a kernel's working space.");
+  if (status < 0)
+    return FAILURE(RESOURCE_EXHAUSTED,
+                   "tvmops: there is not enough memory for a kernel's working space.");
   return status ? FAILURE(INVALID_ARGUMENT, plan->fault) : NULL;
 }

@@ -36,6 +36,7 @@ class Call:
 
     subject: Any
     options: Options
+    fingerprint: Hashable  # The operator's when it was called. JAX lowers the call later.
     wrt: Positions = ()
     given: tuple[bool, ...] = ()
 
@@ -54,7 +55,7 @@ class Call:
     @cached_property
     def _key(self) -> Hashable:
         """Operators that share their plans are the same, though `transform` makes one each call."""
-        subject = self.base or (id(self.subject._plans), self.subject._fingerprint())
+        subject = self.base or (id(self.subject._plans), self.fingerprint)
         return subject, repr(self.options), self.wrt, self.given
 
     def __eq__(self, other: object) -> bool:
@@ -86,7 +87,15 @@ class Call:
     def along(self, arrays: Arrays, directions: Mapping[int, Any]) -> tuple["Call", Arrays]:
         """Return the call of T, and its inputs."""
         inputs = self.operator._tangent_inputs(arrays, directions, jnp.zeros_like)
-        return Call(Call(self.subject, self.options), self.options), inputs
+        base = Call(self.subject, self.options, self.fingerprint)
+        return replace(base, subject=base), inputs
+
+    def mapped(self, batch: Batch) -> "Call":
+        return Call(batch.operator, batch.options, self.fingerprint)
+
+    def lowered(self, operands: Arrays, gpus: Sequence[Gpu] = ()) -> Arrays:
+        self.operator._check_unchanged(self.fingerprint)
+        return native_call(self.operator, self.options, self.wrt, *self.split(operands), gpus)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Return the inputs and the upstreams, with None for those that are not given."""
@@ -187,7 +196,7 @@ def _batch(operands: Arrays, places: Arrays, call: Call) -> Batch:
 
 def _value_vmap(operands: Arrays, places: Arrays, *, call: Call) -> tuple[Arrays, list[int]]:
     batch = _batch(operands, places, call)
-    results = batch.results(Call(batch.operator, batch.options).value(batch.inputs))
+    results = batch.results(call.mapped(batch).value(batch.inputs))
     return results, [0] * len(results)
 
 
@@ -229,17 +238,16 @@ def _gradients_transpose(cotangents: Arrays, *operands: Any, call: Call) -> list
 def _gradients_vmap(operands: Arrays, places: Arrays, *, call: Call) -> tuple[Arrays, list[int]]:
     batch = _batch(operands, places, call)
     upstreams = batch.upstreams(call.split(operands)[1], call.split(places)[1])
-    found = Call(batch.operator, batch.options).gradients(batch.inputs, upstreams, call.wrt)
+    found = call.mapped(batch).gradients(batch.inputs, upstreams, call.wrt)
     return list(map(batch.gradient, call.wrt, found)), [0] * len(found)
 
 
 def _on_the_cpu(*operands: Any, call: Call) -> Arrays:
-    return native_call(call.operator, call.options, call.wrt, *call.split(operands))
+    return call.lowered(operands)
 
 
 def _on_cuda(*operands: Any, call: Call) -> Arrays:
-    gpus = local_gpus(call.operator.__name__)
-    return native_call(call.operator, call.options, call.wrt, *call.split(operands), gpus)
+    return call.lowered(operands, local_gpus(call.signature.name))
 
 
 def local_gpus(operator: str) -> list[Gpu]:

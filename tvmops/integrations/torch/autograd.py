@@ -53,7 +53,8 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str,
     if out is not None:
         refuse_recorded(operator.__name__, arrays, out)
     if wrt:
-        result = Tvmops.apply((operator, backend, kwargs, wrt), *arrays)
+        fingerprint = key[0] if key and key[0] is not None else operator._fingerprint()
+        result = Tvmops.apply((operator, backend, kwargs, wrt, fingerprint), *arrays)
     else:
         result = operator._evaluate(backend, arrays, kwargs, out)
     if key and key[0] is not None and backend.gpu is None:
@@ -66,7 +67,7 @@ class Tvmops(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, details: tuple[Any, ...], *arrays: Any) -> Any:
-        operator, backend, options, wrt = details
+        operator, backend, options, wrt, _ = details
         value, residuals, backward = operator._forward(backend, arrays, options, wrt)
         context.details = *details, backward, isinstance(value, tuple)
         if isinstance(value, tuple):
@@ -78,11 +79,12 @@ class Tvmops(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *upstreams: Any) -> tuple[Any, ...]:
-        operator, backend, options, wrt, backward, is_tuple = context.details
+        operator, backend, options, wrt, fingerprint, backward, is_tuple = context.details
         backend.check_untraced(operator.__name__)
         if not is_last_pass(upstreams):
             arrays = context.saved_tensors[: len(operator._names)]
-            return None, *Call(operator, options, wrt, is_tuple).gradients(arrays, upstreams, wrt)
+            own = Call(operator, options, fingerprint, wrt, is_tuple, backward)
+            return None, *own.gradients(arrays, upstreams, wrt)
         found = backward(context.saved_tensors, upstreams if is_tuple else upstreams[0])
         gradients = [None] * len(context.needs_input_grad)
         for position, gradient in zip(wrt, found, strict=True):
@@ -120,4 +122,6 @@ def _transformed(operator: Differentiable[...], args: tuple[Any, ...], kwargs: O
         for spec, v in zip(specs, values, strict=True)
     ]
     options = kwargs | _numbers_in(kwargs)
-    return Call(operator, options).value(graphs.autocast(arrays, operator._autocast()))
+    return Call(operator, options, operator._fingerprint()).value(
+        graphs.autocast(arrays, operator._autocast())
+    )

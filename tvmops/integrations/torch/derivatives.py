@@ -5,7 +5,7 @@ tangents, the gradients' product with a direction c is the upstream's with T(x, 
 derivative of one of the two is one of the two again, for the operator or for T.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -19,7 +19,14 @@ from torch.autograd import forward_ad
 from tvmops.integrations.batching import Batch
 from tvmops.integrations.torch.legacy_vmap import through_legacy_vmap
 from tvmops.runtime.derived import Tangent
-from tvmops.runtime.differentiable import Arrays, Differentiable, Options, Positions, as_tuple
+from tvmops.runtime.differentiable import (
+    Arrays,
+    Backward,
+    Differentiable,
+    Options,
+    Positions,
+    as_tuple,
+)
 
 # An outer vmap has no rule for the alias `torch.moveaxis`.
 _AXES = SimpleNamespace(moveaxis=torch.movedim, broadcast_to=torch.broadcast_to)
@@ -37,12 +44,17 @@ def is_last_pass(upstreams: Sequence[Any]) -> bool:
 
 @dataclass(frozen=True)
 class Call:
-    """What is no tensor. PyTorch would look inside a tuple or a dict."""
+    """What is no tensor. PyTorch would look inside a tuple or a dict.
+
+    `fingerprint` is the operator's at the first call. That call may have `planned` its gradients.
+    """
 
     operator: Differentiable[...]
     options: Options
+    fingerprint: Hashable
     wrt: Positions = ()
     is_tuple: bool = False
+    planned: Backward | None = None
 
     def value(self, arrays: Arrays) -> Any:
         return through_legacy_vmap(lambda *own: Value.apply(self, *own), arrays)
@@ -60,9 +72,13 @@ class Call:
         if not (given := {place: own for place, own in directions.items() if own is not None}):
             return None
         inputs = self.operator._tangent_inputs(arrays, given, torch.zeros_like)
-        return replace(self, operator=self.operator._derive(Tangent())), inputs
+        return replace(self, operator=self.operator._derive(Tangent()), planned=None), inputs
+
+    def mapped(self, batch: Batch) -> "Call":
+        return replace(self, operator=batch.operator, options=batch.options, planned=None)
 
     def bound(self, arrays: Arrays) -> tuple[Any, Arrays, Options]:
+        self.operator._check_unchanged(self.fingerprint)
         named = dict(zip(self.operator._names, arrays, strict=True))
         return *self.operator._bind((), named), self.options
 
@@ -117,7 +133,7 @@ class Value(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, places: Sequence[Any], call: Call, *arrays: Any) -> tuple[Any, int]:
         batch = Batch(_AXES, call.operator, call.options, arrays, places[1:], info.batch_size)
-        value = Call(batch.operator, batch.options).value(batch.inputs)
+        value = call.mapped(batch).value(batch.inputs)
         return value if isinstance(value, tuple) else batch.results([value])[0], 0
 
 
@@ -128,6 +144,8 @@ class Gradients(torch.autograd.Function):
     def forward(call: Call, *tensors: Any) -> tuple[Any, ...]:
         arrays, upstreams = _split(call, tensors)
         upstream = upstreams if call.is_tuple else upstreams[0]
+        if call.planned:
+            return call.planned(arrays, upstream)
         return call.operator._gradients(*call.bound(arrays), call.wrt, upstream)
 
     @staticmethod
@@ -162,8 +180,9 @@ class Gradients(torch.autograd.Function):
     def vmap(info: Any, places: Sequence[Any], call: Call, *tensors: Any) -> tuple[Any, int]:
         (arrays, upstreams), (own, others) = _split(call, tensors), _split(call, places[1:])
         batch = Batch(_AXES, call.operator, call.options, arrays, own, info.batch_size, call.wrt)
-        mapped = replace(call, operator=batch.operator, options=batch.options)
-        found = mapped.gradients(batch.inputs, batch.upstreams(upstreams, others), call.wrt)
+        found = call.mapped(batch).gradients(
+            batch.inputs, batch.upstreams(upstreams, others), call.wrt
+        )
         return tuple(batch.gradient(place, found[place]) for place in call.wrt), 0
 
 

@@ -40,6 +40,7 @@ class Shortcut:
         self, operator: Operator[...], plans: Sequence[Plan], arrays: Arrays, sources: Sequence[int]
     ) -> None:
         self.operator, (self.forward, self.backward), self.sources = operator, plans, sources
+        self.fingerprint = operator._fingerprint()
         self.given = [position for position, array in enumerate(arrays) if array is not None]
         tiny = max(arrays[position].numel() for position in self.given) <= _ONE_THREAD_UP_TO
         self.backend = _OneThread() if tiny else HOST_TENSORS
@@ -82,9 +83,13 @@ class Shortcut:
         arrays = list(
             map(dict(zip(self.given, tensors, strict=True)).get, range(len(self.backward.inputs)))
         )
+        pull, wrt = (
+            functools.partial(self.operator._pull, HOST_TENSORS, self.backward),
+            self.backward.wrt,
+        )
         if is_last_pass([upstream]):
-            return self.operator._pull(HOST_TENSORS, self.backward, arrays, upstream)
-        call, wrt = Call(self.operator, self.backward.options), self.backward.wrt
+            return pull(arrays, upstream)
+        call = Call(self.operator, self.backward.options, self.fingerprint, planned=pull)
         return tuple(map(call.gradients(arrays, [upstream], wrt).__getitem__, wrt))
 
 
