@@ -189,4 +189,9 @@ def test_the_gallery(entry):
         operator = partial(
             operator_of(entry), **{n: x for n, x in arrays.items() if n not in floats}
         )
-        check_grads(lambda own: operator(**jax.tree.map(jnp.asarray, own)), (floats,), 2, eps=1e-6)
+
+        def function(own):  # `check_grads` takes no result of integers.
+            results = jax.tree.leaves(operator(**jax.tree.map(jnp.asarray, own)))
+            return [result for result in results if result.dtype.kind == "f"]
+
+        check_grads(function, (floats,), 2, eps=1e-6)
