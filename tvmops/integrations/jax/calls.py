@@ -14,7 +14,7 @@ from tvmops.runtime.differentiable import Arrays, Differentiable, Options, Wrt
 from tvmops.runtime.dtypes import FLOATS
 from tvmops.runtime.options import check_options
 from tvmops.runtime.signature import Input
-from tvmops.runtime.upstreams import check_count
+from tvmops.runtime.upstreams import check_count, check_upstream
 
 Args = tuple[Any, ...]
 
@@ -35,11 +35,7 @@ def vjp(subject: Any, args: Args, kwargs: Options, wrt: Wrt) -> tuple[Any, Any]:
         if upstream is None or result.dtype.name not in FLOATS:
             return None
         upstream = jnp.asarray(upstream, None if hasattr(upstream, "dtype") else result.dtype)
-        if upstream.dtype.name not in FLOATS or upstream.shape not in ((), result.shape):
-            raise InvalidArgumentError(
-                f"{name}: upstream is {upstream.dtype} with shape {upstream.shape}, but must be "
-                f"floating-point with the result's shape {result.shape}."
-            )
+        check_upstream(name, upstream, HOST, result.shape)
         return jnp.broadcast_to(upstream, result.shape)
 
     def pullback(upstream: Any = None) -> Any:

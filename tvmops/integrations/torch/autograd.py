@@ -118,7 +118,7 @@ def _transformed(operator: Differentiable[...], args: tuple[Any, ...], kwargs: O
     floats = (v for v in values if torch.is_tensor(v) and v.is_floating_point())
     first, specs = next(floats, values[0]), operator._signature.inputs
     arrays = [
-        v if v is None or torch.is_tensor(v) else as_tensor(name, spec.name, v, spec.kind, first)
+        as_tensor(name, spec.name, v, spec.kind, first)
         for spec, v in zip(specs, values, strict=True)
     ]
     options = kwargs | _numbers_in(kwargs)
