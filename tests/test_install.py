@@ -135,7 +135,7 @@ def test_the_runtimes_package_is_the_same_without_the_compiler():
 @runs_here
 def test_a_bundle_host_installed_as_the_docs_say(clone, tmp_path):
     venv.create(environment := tmp_path / "environment", with_pip=True)
-    (line,) = re.findall(r"pip install \./deploy", (ROOT / "docs/bundles.md").read_text())
+    (line,) = re.findall(r"pip install \./deploy", (ROOT / "docs/deploying.md").read_text())
     script = f". {environment}/bin/activate && {line} && pip check"
     subprocess.run(script, shell=True, cwd=clone, check=True)
     shutil.rmtree(clone)

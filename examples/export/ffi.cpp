@@ -1,4 +1,4 @@
-// Loads an exported RMS norm at run time, with tvm-ffi. docs/export.md has the commands.
+// Loads an exported RMS norm at run time, with tvm-ffi. docs/deploying.md has the commands.
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 

@@ -1,4 +1,4 @@
-// Calls an exported RMS norm and its gradient from C. docs/export.md has the commands.
+// Calls an exported RMS norm and its gradient from C. docs/deploying.md has the commands.
 #include <stdio.h>
 
 #include "ops.h"

@@ -1,6 +1,6 @@
 """A Relax model that calls an exported RMS norm. It does not import tvmops.
 
-docs/export.md has the commands.
+docs/deploying.md has the commands.
 """
 
 import numpy as np

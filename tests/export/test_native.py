@@ -55,7 +55,8 @@ def test_the_header_needs_only_dlpack(language, tmp_path):
 def test_the_examples_print_what_the_docs_say(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    sessions = re.findall(r"```console\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/deploying.md").read_text()
+    sessions = re.findall(r"```console\n(.*?)```", page, re.DOTALL)
     steps = [step.split("\n", 1) for step in "".join(sessions).split("$ ")[1:]]
     assert len(steps) == 6
     for command, expected in steps:
