@@ -16,10 +16,13 @@ PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
 .PHONY: demo test lint pytest test-all stress bench tuning-logs finetune perplexity gpu-kit
 
+demo: FORMULA := examples/causal_attention.py:causal_attention
 demo: .venv/base.installed
-	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE)
+	@sed -n '/^@tvmops.operator/,/^$$/p' examples/causal_attention.py
+	$(BIN)/tvmops build $(LOSS) $(FORMULA) -o $(BUNDLE) --target native --dtype float32
 	$(BIN)/tvmops check --bundle $(BUNDLE)
 	$(BIN)/tvmops bench $(LOSS) --bundle $(BUNDLE) --shape 512x50257 --shape 8192x1000 --shape 128x10
+	$(BIN)/tvmops bench $(FORMULA) --shape 8x512x64 --shape 8x2048x64 --also-forward
 	@echo "To install PyTorch and JAX and time tvmops beside them, run: make bench"
 
 test: .venv/dev.installed

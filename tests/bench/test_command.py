@@ -43,6 +43,36 @@ def test_json_reports_times_ratios_and_absent_peers(monkeypatch, capsys):
     assert result["absent"] == {"missing": "not installed"}
 
 
+def test_no_column_is_empty(monkeypatch, capsys):
+    monkeypatch.setattr(contenders, "PEERS", (MISSING,))
+    bench(LOSS, shapes=["6x7"])
+    tables, _, notes = capsys.readouterr().out.partition("missing: not installed")
+    assert "-" not in tables.split() and "6x7" in tables and "tvmops" in tables
+    for heading in "missing", "fastest peer", "speed-up", "memory", "target", "THP":
+        assert heading not in tables + notes
+
+
+def test_numpy_is_timed_on_the_plain_call_that_also_forward_adds(monkeypatch, capsys):
+    monkeypatch.setattr(contenders, "PEERS", [p for p in contenders.PEERS if p.form == "numpy"])
+    source = Path(__file__).parents[2] / "examples/causal_attention.py"
+    bench([f"{source}:causal_attention"], shapes=["2x9x8"], also_forward=True, as_json=True)
+    whole, forward = json.loads(capsys.readouterr().out)["results"]
+    assert (whole["wrt"], list(whole["absent"])) == (["q", "k", "v"], ["NumPy"])
+    assert (forward["wrt"], forward["fastest_peer"]) == ([], "NumPy")
+
+
+def test_also_forward_repeats_no_workload(monkeypatch, capsys):
+    def untimed(workers, task, advance):
+        return Result(task.operator.__name__, task.workload, {"tvmops": 1.0}, {}, {})
+
+    monkeypatch.setattr(measure, "started", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(measure, "measure", untimed)
+    bench(LOSS, also_forward=True, as_json=True)
+    results = json.loads(capsys.readouterr().out)["results"]
+    calls = [json.dumps(result | {"goals": None}) for result in results]
+    assert len(set(calls)) == len(calls) == 2 * sum(result["gradient"] for result in results)
+
+
 def test_a_peer_that_fails_is_shown_and_exits_1(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "PEERS", (BROKEN,))
     with pytest.raises(typer.Exit) as exit:

@@ -13,21 +13,16 @@ Table = tuple[list[str], list[list[str]]]  # The headings, and the rows.
 
 WORK_WIDTH = 26  # So that the summary fits in 100 columns.
 _VERDICTS = {True: " met", False: " missed", None: ""}
-_LEGENDS = {
-    "cpu": """\
-Times are medians of whole calls, with their allocation. THP: THP_MEM_ALLOC_ENABLE=1.
-speed-up: the fastest peer's time over ours. vs copy: ours over a threaded copy of the input.
-extra memory: our peak beyond the inputs and results, as a share of an input of 16 MiB or more.""",
-    "cuda": """\
-Times are medians of whole calls, between CUDA events, with inputs that are not in the L2 cache.
-speed-up: the fastest peer's time over ours. vs copy: ours over a device copy of the input.""",
+_METHODS = {
+    "cpu": "Times are medians of whole calls, with their allocation.",
+    "cuda": "Times are medians of whole calls, between CUDA events, with inputs that are not in the"
+    " L2 cache.",
 }
+_MEMORY = "our peak beyond the inputs and results, as a share of an input of 16 MiB or more"
 
 
 def summary(results: Sequence[Result]) -> Table:
     """Return the ratios and targets, under a line for each operator."""
-    on_cpu = results[0].workload.device == "cpu"
-    products = any(result.gflops for result in results)
     rows: list[list[str]] = []
     operator = None
     for number, result in enumerate(results, 1):
@@ -41,12 +36,12 @@ def summary(results: Sequence[Result]) -> Table:
                 textwrap.fill(describe(result.workload), WORK_WIDTH, subsequent_indent="  "),
                 result.fastest_peer or "-",
                 *(f"{x:.2f}x" if x else "-" for x in (result.speedup, result.over_copy)),
-                *[f"{result.gflops:.3g}" if result.gflops else "-"] * products,
-                *[memory] * on_cpu,
+                f"{result.gflops:.3g}" if result.gflops else "-",
+                memory,
                 "\n".join(goal.name + _VERDICTS[goal.met] for goal in result.goals) or "-",
             ]
         )
-    ratios = ["speed-up", "vs\ncopy", *["GFLOP/s"] * products, *["extra\nmemory"] * on_cpu]
+    ratios = ["speed-up", "vs\ncopy", "GFLOP/s", "extra\nmemory"]
     return ["#", "work", "fastest peer", *ratios, "target"], rows
 
 
@@ -70,7 +65,20 @@ def notes(results: Sequence[Result]) -> list[str]:
     ]
     if any(r.differences for r in results) and not any(r.disagreeing for r in results):
         lines.append("The results of every peer that ran agree with ours.")
-    return [*lines, _LEGENDS[results[0].workload.device]]
+    return [*lines, *_legend(results)]
+
+
+def _legend(results: Sequence[Result]) -> list[str]:
+    """Explain only what the tables show."""
+    device = results[0].workload.device
+    huge_pages = any(name.endswith("THP") for result in results for name in result.seconds)
+    copy = "device" if device == "cuda" else "threaded"
+    return [
+        _METHODS[device] + " THP: THP_MEM_ALLOC_ENABLE=1." * huge_pages,
+        "speed-up: the fastest peer's time over ours. " * any(r.speedup for r in results)
+        + f"vs copy: ours over a {copy} copy of the input.",
+        *[f"extra memory: {_MEMORY}."] * any(r.extra_memory is not None for r in results),
+    ]
 
 
 def _remarks(result: Result) -> list[str]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +23,9 @@ from tvmops.runtime.threads import get_num_threads
 PlotFile = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
 ]
+AlsoForward = Annotated[
+    bool, typer.Option("--also-forward", help="Time each call without its gradients as well.")
+]
 
 
 def bench(
@@ -33,6 +37,7 @@ def bench(
     sets: selection.Sets = None,
     withs: selection.Withs = None,
     wrts: selection.Wrts = None,
+    also_forward: AlsoForward = False,
     plot: PlotFile = None,
     as_json: selection.AsJson = False,
 ) -> None:
@@ -48,6 +53,8 @@ def bench(
         Task(declared, work, threads, bundle, gpu.shared_limit if gpu else 0)
         for declared, work in chosen
     ]
+    if also_forward:
+        tasks = _with_forward(tasks)
     for task in tasks:
         workloads.check_size(task.workload, len(contenders.lineup(task)), gpu_bytes)
 
@@ -74,6 +81,16 @@ def bench(
         draw(results, machine, plot)
     if not all(result.sound for result in results):
         raise typer.Exit(1)
+
+
+def _with_forward(tasks: Sequence[Task]) -> list[Task]:
+    """Follow each task that has gradients by its plain call, unless that is timed already."""
+    found = []
+    for task in tasks:
+        work = replace(task.workload.without_targets(), gradient=False, wrt=())
+        known = (t.workload.without_targets() for t in tasks if t.operator is task.operator)
+        found += [task, replace(task, workload=work)] if task.wrt and work not in known else [task]
+    return found
 
 
 def _work(

@@ -22,12 +22,18 @@ def print_json(data: Any) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Print a table. In a pipe no cell is wrapped."""
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    """Print a table, less the columns that have nothing in any row. In a pipe no cell is wrapped.
+
+    A row may stop short of the last column.
+    """
+    rows = list(rows)
+    filled = sorted({n for row in rows for n, cell in enumerate(row) if cell not in ("", "-")})
+    headings = (columns[n] for n in filled)
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(row[n]) for n in filled if n < len(row)))
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
 
