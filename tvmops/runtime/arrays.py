@@ -51,13 +51,15 @@ def as_array(operator: str, name: str, array: Any) -> np.ndarray:
         )
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(array):
         raise InvalidArgumentError(f"{operator}: {name} is a sparse array, but must be dense.")
-    if (device := dlpack.device_of(array)) and not hasattr(array, "__array__"):
-        if device[0] not in (dlpack.CPU, dlpack.PINNED):
+    if dlpack.is_needed_for(array):
+        kind = int(array.__dlpack_device__()[0])
+        if kind not in (dlpack.CPU, dlpack.PINNED):
             raise InvalidArgumentError(
-                f"{operator}: {name} is on a device of DLPack's type {device[0]}, but must be on "
+                f"{operator}: {name} is on a device of DLPack's type {kind}, but must be on "
                 "the CPU or on CUDA."
             )
-        return dlpack.as_numpy(*dlpack.borrow(operator, name, array))
+        where, owner = dlpack.borrow(operator, name, array)
+        return where.as_numpy(owner)
     try:
         converted = np.asanyarray(array)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:

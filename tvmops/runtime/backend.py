@@ -1,7 +1,7 @@
 """The interface between a call and its arrays: one array library on one device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -65,18 +65,24 @@ class Geometry:
     def overlaps(self, other: "Geometry") -> bool:
         (low, high), (other_low, other_high) = self.bounds, other.bounds
         near = max(low, other_low) < min(high, other_high)
-        return near and (self.is_same(other) or np.shares_memory(self._unread(), other._unread()))
+        return near and (self.is_same(other) or np.shares_memory(self._moved(), other._moved()))
 
-    def _unread(self) -> np.ndarray:
-        """Return an array for NumPy's arithmetic on addresses. The memory may be a GPU's."""
+    def _moved(self) -> np.ndarray:
+        """Return an array that is never read. It is a byte further on, since 0 is no address."""
+        raw = np.dtype(f"V{self.dtype.itemsize}")
+        return replace(self, address=self.address + 1, dtype=raw).as_numpy(None)
+
+    def as_numpy(self, owner: object) -> np.ndarray:
+        """Return an array over this memory, which keeps its owner. Only the host's may be read."""
         interface = {
-            "data": (self.address + 1, True),  # NumPy refuses 0, which a tensor of zeros may have.
+            "data": (self.address or self.dtype.itemsize, not self.writeable),  # NumPy refuses 0.
             "shape": self.shape,
             "strides": self.strides,
             "typestr": f"|V{self.dtype.itemsize}",
             "version": 3,
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+        held = SimpleNamespace(__array_interface__=interface, owner=owner)
+        return np.asarray(held).view(self.dtype)
 
     def is_clean(self, dtype: np.dtype) -> bool:
         """Tell whether a kernel can use this memory as an array of `dtype`."""

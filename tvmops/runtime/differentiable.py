@@ -216,9 +216,9 @@ class Differentiable(Generic[P]):
             raise InvalidArgumentError(
                 f"{name}: wrt is a tuple of {len(positions)}, so tangent must be one too."
             )
-        graphs = tracer(args[0] if args else kwargs.get(self._names[0]), args, kwargs)
-        if hasattr(graphs, "jvp"):
-            return graphs.jvp(self, args, kwargs, dict(zip(positions, items, strict=True)))
+        library = library_of(args[0] if args else kwargs.get(self._names[0]))
+        if library and (own := library.forward_mode()):
+            return own(self, args, kwargs, dict(zip(positions, items, strict=True)))
         backend, arrays = self._bind(args, kwargs)
         backend.check_untraced(name)
         types = {n: backend.layout(array)[1].name for n, array in self._named(arrays).items()}

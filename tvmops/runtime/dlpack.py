@@ -3,7 +3,6 @@
 import ctypes
 import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -58,6 +57,11 @@ def device_of(value: Any) -> tuple[int, int] | None:
     return int(kind), int(number)
 
 
+def is_needed_for(value: Any) -> bool:
+    """Tell whether this is a DLPack array that NumPy cannot convert by `__array__`."""
+    return bool(device_of(value)) and not hasattr(value, "__array__")
+
+
 def borrow(operator: str, name: str, value: Any, **how: Any) -> tuple[Geometry, object]:
     """Return where an array is, and what keeps it there."""
     try:
@@ -91,21 +95,9 @@ def _type_of(operator: str, name: str, tensor: Tensor) -> np.dtype:
     return numpy_type(kind if kind == "bool" else f"{kind}{tensor.bits}")
 
 
-def as_numpy(where: Geometry, owner: object) -> np.ndarray:
-    """Return an array over that memory, which keeps its owner. Only the host's may be read."""
-    interface = {
-        "data": (where.address or where.dtype.itemsize, not where.writeable),  # NumPy refuses 0.
-        "shape": where.shape,
-        "strides": where.strides,
-        "typestr": f"|V{where.dtype.itemsize}",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(where.dtype)
-
-
 def lend(where: Geometry, owner: object, device: tuple[int, int]) -> Any:
     """Return a capsule. NumPy makes it, since its deleter is safe in any thread and at exit."""
-    capsule = as_numpy(where, owner).view(f"u{where.dtype.itemsize}").__dlpack__()
+    capsule = where.as_numpy(owner).view(f"u{where.dtype.itemsize}").__dlpack__()
     tensor, _ = tensor_in(capsule)
     tensor.device_type, tensor.device_id = device
     tensor.code = _CODES[where.dtype.name.rstrip("0123456789")]

@@ -27,6 +27,9 @@ class ArrayLibrary:
     def tracer(self, values: Sequence[Any]) -> Any:
         """Return what has `call`, `vjp` and `value_and_grad` for a graph that is being traced."""
 
+    def forward_mode(self) -> Callable[..., tuple[Any, Any]] | None:
+        """Return what makes an operator's `jvp`, if the library must do that itself."""
+
     def products(self, backend: ArrayBackend, hidden: Any, matrix: Any, real: np.dtype) -> Any:
         """Return the library's `Products` for these operands, if it has any."""
 

@@ -24,8 +24,8 @@ def one_each(operator: str, out: Any, count: int, is_tuple: bool) -> list[tuple[
 
 def writable(operator: str, name: str, out: Any, backend: ArrayBackend) -> Any:
     """Return another library's array as one of the backend's, over the same memory."""
-    foreign = not library_of(out) and dlpack.device_of(out) and backend_of(operator, out) == backend
-    if not foreign or (backend is HOST and hasattr(out, "__array__")):
+    is_foreign = dlpack.is_needed_for if backend is HOST else dlpack.device_of
+    if library_of(out) or not is_foreign(out) or backend_of(operator, out) != backend:
         return out
     return backend.accept(operator, name, out)
 

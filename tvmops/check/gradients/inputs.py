@@ -46,7 +46,7 @@ def from_tensor(name: str, value: Any) -> Any:
 def make_input(name: str, position: int, value: Any, *, differentiable: bool = True) -> Input:
     """Copy floating-point data to float64, and leave all else as it is."""
     check_unmasked("check_grad", name, value)
-    if dlpack.device_of(value) and not hasattr(value, "__array__"):
+    if dlpack.is_needed_for(value):
         value = as_array("check_grad", name, value)
     if isinstance(value, list | tuple | float):
         try:

@@ -1,7 +1,7 @@
 """JAX as the runtime sees it. Nothing here imports it before a call meets one of its arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvmops.runtime.arrays import HOST
@@ -25,3 +25,6 @@ class Jax(ArrayLibrary):
         from tvmops.integrations.jax import calls
 
         return calls
+
+    def forward_mode(self) -> Callable[..., tuple[Any, Any]]:
+        return self.tracer(()).jvp
