@@ -1,5 +1,6 @@
 """Runs a function in NumPy, stage by stage: the declaration with no schedule."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,7 +18,7 @@ from tvmops.ir.graph import Buffer, Node, loads, rewriter, walk
 from tvmops.ir.operations import MAX_SHIFTED, STOP
 from tvmops.ir.program import Program
 from tvmops.ir.scans import Scan
-from tvmops.passes.tables import pairs_of
+from tvmops.passes.tables import pairs_of, unstored
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.parameters import given_slot
 
@@ -49,6 +50,12 @@ class Interpreter:
         if extent not in self._sizes:
             self._sizes[extent] = self._slab(extent, {}, {}).value.item()
         return self._sizes[extent]
+
+    @functools.cached_property
+    def _tables(self) -> set[Buffer]:
+        """Those that chains work out a tile at a time, at these sizes."""
+        chained = (own for when, own in unstored(self._function) if self.size(when))
+        return {table for family in next(chained) for table in family.tables}
 
     def points(self) -> int:
         """Return the most points that any stage loops over, which is what a run costs."""
@@ -215,7 +222,7 @@ class Interpreter:
         self._inner |= {body} if node.op == body.op == "sum" else set()
         found = estimates.reduced(node, self._slab(body, outer | {along: range(size)}, known), size)
         half = self._half if node.op == "sum" and node not in self._inner else None
-        if half and (more := allowance(node, half)) is not None:
+        if half and (more := allowance(node, half, self._tables)) is not None:
             self._inner |= {own for own in walk([more]) if own.op == "sum"} - set(walk([node]))
             bound = self._slab(more, ranges, known).value
             return replace(found, error=found.error + np.where(np.isfinite(found.value), bound, 0))

@@ -11,10 +11,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
-from tvmops.ir.axes import either
 from tvmops.ir.function import FAULTS, Function, Stage
 from tvmops.ir.graph import (
-    FALSE,
     Buffer,
     Node,
     axes_of,
@@ -32,7 +30,7 @@ from tvmops.passes.in_place import in_place
 from tvmops.passes.loop_order import LoopOrder
 from tvmops.passes.merge import merged_nest
 from tvmops.passes.residuals import forward_stages, with_demands, with_idle_checks
-from tvmops.passes.tables import Family, families, is_a_layer
+from tvmops.passes.tables import Family, unstored
 
 
 class _Turn(IntEnum):
@@ -49,17 +47,12 @@ class _Turn(IntEnum):
 
 def nests(function: Function) -> list[Nest]:
     """Return nests that compute the function when they run in order."""
-    found = families(function)
-    sizes = {family.root: small for family in found if (small := is_a_layer(family)) is not FALSE}
-    if not sizes:
-        return _nests(function, found)
-    stored = ~either(~small for small in sizes.values())
-    plans = (stored, [family for family in found if family.root not in sizes]), (~stored, found)
+    plans = unstored(function)
     return [replace(n, when=n.when & when) for when, own in plans for n in _nests(function, own)]
 
 
-def _nests(function: Function, unstored: Iterable[Family]) -> list[Nest]:
-    function, consumers = chained(function, unstored)
+def _nests(function: Function, families: Iterable[Family]) -> list[Nest]:
+    function, consumers = chained(function, families)
     fusion = _Fusion(_without_copies(function, consumers), consumers)
     found = with_idle_checks(in_place(list(fusion.nests()), fusion.dear))
     return with_demands([nest if nest.across else merged_nest(nest) for nest in found], fusion.dear)

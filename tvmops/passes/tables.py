@@ -7,9 +7,10 @@ of its readers reduces it, or is a map of it that is a table too. Those readers 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from tvmops.ir.axes import either
 from tvmops.ir.factors import sides, spans
 from tvmops.ir.function import Function, Stage
-from tvmops.ir.graph import FALSE, Buffer, Node, axis, walk
+from tvmops.ir.graph import FALSE, TRUE, Buffer, Node, axis, walk
 from tvmops.ir.indexing import has_unit_step
 from tvmops.ir.nest import Pairs
 from tvmops.ir.operations import OPERATIONS
@@ -62,6 +63,16 @@ def families(function: Function) -> list[Family]:
     return found
 
 
+def unstored(function: Function) -> list[tuple[Node, list[Family]]]:
+    """Return the families that become chains, under each of some exclusive tests of the sizes."""
+    found = families(function)
+    sizes = {family.root: small for family in found if (small := _is_a_layer(family)) is not FALSE}
+    if not sizes:
+        return [(TRUE, found)]
+    stored = ~either(~small for small in sizes.values())
+    return [(stored, [family for family in found if family.root not in sizes]), (~stored, found)]
+
+
 def members(function: Function) -> set[Buffer]:
     """Return the tables and consumers, whose loops no other pass may change."""
     return {stage.buffer for family in families(function) for stage in family.meanings}
@@ -96,7 +107,7 @@ def _likelihood(family: Family) -> tuple[bool, bool, bool]:
     return _has_peak(family), _is_batched(family), any(map(family.reads, curved))
 
 
-def is_a_layer(family: Family) -> Node:
+def _is_a_layer(family: Family) -> Node:
     """Return the sizes at which the tables are a layer's activations, and so are better stored."""
     term, along = family.root.value.args
     if _has_peak(family) or _is_batched(family) or not sides(term, family.root.axes):

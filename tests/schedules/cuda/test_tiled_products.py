@@ -19,6 +19,7 @@ from tvmops.check.compare import errors
 from tvmops.check.emulator import ORDERS, Emulator
 from tvmops.check.emulator.traffic import SECTOR, CountingEmulator
 from tvmops.check.on_gpu import OnGpu
+from tvmops.check.oracles import oracle_for
 from tvmops.frontend.sources import find
 from tvmops.schedules.knobs import CUDA
 
@@ -269,6 +270,26 @@ def test_an_operand_too_small_for_float16_keeps_its_digits():
     x, g = np.full((40, 64), 2**-14, np.float16), np.full(64, 2**-14, np.float16)
     w = np.full((48, 64), 2**14, np.float16)
     np.testing.assert_array_equal(OnGpu(scaled, GPU)(x, g, w), np.full((40, 48), 2**-8))
+
+
+@pytest.mark.parametrize(("hidden", "is_chain"), [(32, False), (40, True)])
+def test_the_checker_allows_for_tf32_only_in_a_chain(hidden, is_chain):
+    """A layer's activations are stored, unless there are over 8 for each input."""
+
+    @tvmops.operator(x="n k", first="h k", second="o h")
+    def layers(x, first, second):
+        (n, k), (o, h) = x.shape, second.shape
+        z = te.compute((n, h), lambda i, j: over(te.sum, k, lambda a: x[i, a] * first[j, a]))
+        return te.compute(
+            (n, o), lambda i, c: over(te.sum, h, lambda j: te.sigmoid(z[i, j]) * second[c, j])
+        )
+
+    shapes = {"x": (20, 4), "first": (hidden, 4), "second": (24, hidden)}
+    inputs = {name: np.abs(normal(*shape)).astype(np.float16) for name, shape in shapes.items()}
+    case = (oracle := oracle_for(layers)).case(inputs, {}, lambda *_: 1.0)
+    added = (oracle.on_gpu(case).value.limit - case.value.limit) / case.value.value
+    assert (added > 2**-12).all() if is_chain else (added < 2**-16).all()
+    assert max(errors(OnGpu(layers, GPU), layers, inputs, {}).values()) <= 1
 
 
 def test_the_checker_takes_a_square_for_a_computed_operand():
