@@ -19,7 +19,7 @@ PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 demo: FORMULA := examples/causal_attention.py:causal_attention
 demo: .venv/base.installed
 	@sed -n '/^@tvmops.operator/,/^$$/p' examples/causal_attention.py
-	$(BIN)/tvmops build $(LOSS) $(FORMULA) -o $(BUNDLE) --target native --dtype float32
+	$(BIN)/tvmops build $(LOSS) $(FORMULA) -o $(BUNDLE) --target native --dtype float32 --dtype float64
 	$(BIN)/tvmops check --bundle $(BUNDLE)
 	$(BIN)/tvmops bench $(LOSS) --bundle $(BUNDLE) --shape 512x50257 --shape 8192x1000 --shape 128x10
 	$(BIN)/tvmops bench $(FORMULA) --shape 8x512x64 --shape 8x2048x64 --also-forward

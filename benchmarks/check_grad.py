@@ -1,13 +1,13 @@
 """Times `check_grad` beside PyTorch's `gradcheck`, and with `directions` on large logits."""
 
 import time
-import timeit
 import tracemalloc
 
 import numpy as np
 import torch
 
 import tvmops
+from tvmops.timing import in_turns, mean_seconds
 
 LOSS = tvmops.softmax_with_cross_entropy
 REPEATS = 9
@@ -21,13 +21,11 @@ def batch(rows: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
 def elementwise() -> None:
     logits, labels = batch(32, 100)
     tensors = torch.tensor(logits, dtype=torch.float64, requires_grad=True), torch.tensor(labels)
-    checks = (
-        lambda: tvmops.check_grad(LOSS, (logits, labels)),
-        lambda: torch.autograd.gradcheck(torch.nn.functional.cross_entropy, tensors),
-    )
-    # The two take turns, so that both meet the same load. The first round compiles.
-    rounds = [[timeit.timeit(check, number=1) for check in checks] for _ in range(REPEATS)]
-    ours, theirs = np.min(rounds, axis=0)
+    checks = {
+        "ours": lambda: tvmops.check_grad(LOSS, (logits, labels)),
+        "theirs": lambda: torch.autograd.gradcheck(torch.nn.functional.cross_entropy, tensors),
+    }
+    ours, theirs = map(min, in_turns(checks, mean_seconds, REPEATS).values())  # The first compiles.
     print(
         f"32x100, each element: check_grad {ours * 1e3:.0f} ms, gradcheck {theirs * 1e3:.0f} ms, "
         f"{theirs / ours:.1f}x faster (target 3x)"

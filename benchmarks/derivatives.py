@@ -4,8 +4,6 @@ All are in float32. PyTorch runs the plain formulas, and JAX its own functions u
 """
 
 import math
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import tvmops
+from tvmops.timing import in_turns, mean_seconds, medians
 
 ROUNDS = 5
 
@@ -46,13 +45,7 @@ def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], targe
     for found, expected in zip(ours(), theirs(), strict=True):
         error, size = (np.linalg.norm(np.asarray(x)) for x in (found - expected, expected))
         assert error <= 1e-4 * size, f"{name}: the results disagree"
-    times: list[list[float]] = [[], []]
-    for _ in range(ROUNDS):
-        for own, call in zip(times, (ours, theirs), strict=True):
-            start = time.perf_counter()
-            call()
-            own.append(time.perf_counter() - start)
-    mine, peer = map(statistics.median, times)
+    mine, peer = medians(in_turns({"ours": ours, "peer": theirs}, mean_seconds, ROUNDS)).values()
     verdict = "meets" if peer / mine >= target else "MISSES"
     print(
         f"{name:50}{mine * 1e3:7.1f} ms {peer / mine:6.2f}x its peer ({verdict} {target}x)",

@@ -4,11 +4,9 @@ Large calls go through tvm-ffi and `tvmops.load`, into arrays that exist. The sm
 """
 
 import ctypes
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -25,6 +23,7 @@ from tvmops.runtime.dlpack import tensor_in
 from tvmops.runtime.library import argument_packer
 from tvmops.runtime.plan import scalars_of
 from tvmops.runtime.tuning import Extent
+from tvmops.timing import in_turns, mean_seconds
 
 HERE, LOSS = Path(__file__).resolve().parent, "softmax_with_cross_entropy"
 DECLARED = [f"{HERE.parent}/examples/{name}.py:{name}" for name in ("rms_norm", "linear_gelu")]
@@ -36,16 +35,10 @@ def normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def in_turns(ours: Callable[[], float], theirs: Callable[[], float]) -> list[tuple[float, ...]]:
-    """Return pairs of times. Each side goes first in half of them."""
-    orders = [(1, -1)[number % 2] for number in range(ROUNDS)]
-    return [tuple([side() for side in (ours, theirs)[::order]][::order]) for order in orders]
+def paired(ours: Any, theirs: Any, measure: Callable[[Any], float]) -> np.ndarray:
+    """Return a row of times for each side."""
+    times = in_turns({"ours": ours, "theirs": theirs}, measure, ROUNDS, alternate=True)
+    return np.array(list(times.values()))
 
 
 def large(bundle: Any, library: Any) -> None:
@@ -80,8 +73,8 @@ def large(bundle: Any, library: Any) -> None:
         expected, result[...] = result.copy(), np.nan
         ours()
         np.testing.assert_array_equal(result, expected)
-        pairs = in_turns(partial(seconds, ours), partial(seconds, theirs))
-        ratio, own = statistics.median(a / b for a, b in pairs), np.median(pairs, 0)[0]
+        mine, others = paired(ours, theirs, mean_seconds)
+        ratio, own = np.median(mine / others), np.median(mine)
         verdict = "met" if ratio <= MOST_RATIO else "missed"
         print(f"{name}: {own * 1e3:.2f} ms, {ratio:.3f} of the bundle's time ({verdict})")
 
@@ -95,9 +88,10 @@ def small(bundle: Any, timers: Any) -> None:
         tensors = [ctypes.byref(tensor_in(capsule)[0]) for capsule in capsules]
         entry, kernel = timers[name], timers["kernel"]
         entry.restype = kernel.restype = ctypes.c_double
-        pairs = in_turns(partial(entry, SMALL_CALLS, *tensors), partial(kernel, SMALL_CALLS, *bare))
-        assert np.min(pairs) > 0, "a call failed"
-        more, own = statistics.median(a - b for a, b in pairs) * 1e6, np.median(pairs, 0)[0] * 1e6
+        sides = partial(entry, SMALL_CALLS, *tensors), partial(kernel, SMALL_CALLS, *bare)
+        mine, others = paired(*sides, lambda timer: timer())
+        assert min(*mine, *others) > 0, "a call failed"
+        more, own = np.median(mine - others) * 1e6, np.median(mine) * 1e6
         verdict = "met" if more < MOST_MICROSECONDS else "missed"
         print(f"The {name} from C, 128x10: {own:.2f} us, {more:.2f} over its kernel ({verdict})")
 

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
-
 import tvmops
-from tvmops.check.samples import make_inputs
+from tvmops.check.samples import inputs_for
 from tvmops.codegen import toolchain
 from tvmops.frontend import sources
+from tvmops.frontend.workload import Workload
 from tvmops.runtime.options import check_options
 
 FOLDER = Path(__file__).resolve().parents[1] / "examples" / "gallery"
@@ -68,7 +67,7 @@ def inputs_of(operator, shape, others, dtype="float32", bundle=None):
     if bundle and any(spec.kind == "int" for spec in operator._signature.inputs):
         operator = getattr(tvmops.load(bundle), operator.__name__)
     named = {axis: (size,) for axis, size in others.items()}
-    return make_inputs(operator, np.random.default_rng(0), shape, dtype, {}, {}, named)
+    return inputs_for(operator, Workload(shape, dtype=dtype, others=named))
 
 
 def small_inputs(entry):

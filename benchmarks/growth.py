@@ -6,14 +6,13 @@ python benchmarks/growth.py
 import os
 import statistics
 import tempfile
-import time
-import timeit
 import tracemalloc
 
 import numpy as np
 import stages
 
 import tvmops
+from tvmops.timing import mean_seconds
 
 RNG = np.random.default_rng(0)
 
@@ -24,13 +23,11 @@ def normal(*shape):
 
 def seconds(call):
     call()
-    return statistics.median(timeit.repeat(call, number=1, repeat=15))
+    return statistics.median(mean_seconds(call) for _ in range(15))
 
 
 def once(call, *args, **options):
-    start = time.perf_counter()
-    call(*args, **options)
-    return time.perf_counter() - start
+    return mean_seconds(lambda: call(*args, **options))
 
 
 def first_loss():

@@ -6,7 +6,6 @@ python benchmarks/lengths.py [docs/lengths.png]
 import math
 import statistics
 import sys
-import timeit
 
 import fusion
 import torch
@@ -14,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 
 from tvmops.bench.memory import extra_bytes
+from tvmops.timing import in_turns, mean_seconds
 
 HEADS, WIDTH = 2, 64
 LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
@@ -41,10 +41,10 @@ def measured():
     found = {name: [] for name in FORMS}
     for length in LENGTHS:
         calls = {n: step(n, length) for n in FORMS if length <= 8192 or FORMS[n] is not plain}
-        rounds = [{n: timeit.timeit(call, number=1) for n, call in calls.items()} for _ in range(6)]
+        times = in_turns(calls, mean_seconds, 6)
         for name in calls:
             memory = max(extra_bytes(calls[name]), 0) / 1e6
-            taken = statistics.median(each[name] for each in rounds[1:]) * 1e3
+            taken = statistics.median(times[name][1:]) * 1e3
             found[name].append((length, taken, memory))
             print(f"{length:6} {name:26} {taken:8.1f} ms {memory:8.1f} MB", flush=True)
     return found

@@ -8,16 +8,16 @@ times on the first times, and the setting that it ends with is scored by the sec
 
 import random
 import statistics
-import timeit
 from functools import partial
 
 from products import matrices, product
 
-from tvmops.bench.task import Task
+from tvmops.check.samples import inputs_for
 from tvmops.codegen.compilers import Compilers
 from tvmops.runtime.processor import runnable_levels
-from tvmops.runtime.threads import get_num_threads, usable_cores
+from tvmops.runtime.threads import usable_cores
 from tvmops.schedules import knobs
+from tvmops.timing import in_turns, mean_seconds
 from tvmops.tune.job import BATCH
 from tvmops.tune.loaded import Loaded
 from tvmops.tune.search import Search, every_setting
@@ -35,13 +35,13 @@ def speedups():
     jobs = {call.job(settings): settings for settings in every_setting(SPACE)}
     with Compilers(usable_cores()) as compilers:
         modules = list(compilers.modules(list(jobs), float("inf")))
-    inputs, tables = Task(product, WORK, get_num_threads()).inputs(), ({}, {})
+    inputs, tables = inputs_for(product, WORK), ({}, {})
     for table in tables:
         for job, module in modules:
             candidate = Loaded(product._signature, Compiled(job.symbol, job.served, module), None)
-            calls = [partial(operator, **inputs) for operator in (product, candidate)]
-            pairs = [[timeit.timeit(c, number=1) for c in calls] for _ in range(PAIRS)]
-            table[jobs[job]] = statistics.median(default / own for default, own in pairs)
+            calls = {operator: partial(operator, **inputs) for operator in (product, candidate)}
+            default, own = in_turns(calls, mean_seconds, PAIRS).values()
+            table[jobs[job]] = statistics.median(a / b for a, b in zip(default, own, strict=True))
     return tables
 
 

@@ -5,23 +5,19 @@ python benchmarks/stock_search.py [--shape 512x50257]... [--budget 60]
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 import tvmops
 from tvmops.artifacts import cache, logs, lookup
 from tvmops.bench.agreement import TOLERANCE, difference
 from tvmops.bench.measure import PAUSE_SECONDS, ROUNDS, TURN_SECONDS
-from tvmops.bench.serve import median_seconds
+from tvmops.bench.result import duration
 from tvmops.bench.shapes import read_shape
 from tvmops.bench.task import Task, TimedCall
+from tvmops.cli.output import print_table
 from tvmops.frontend.workload import Workload
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.library import Kernel
@@ -30,6 +26,7 @@ from tvmops.runtime.processor import model_name, runnable_levels
 from tvmops.runtime.threads import usable_cores
 from tvmops.runtime.tuning import Extent
 from tvmops.runtime.variant import Variant
+from tvmops.timing import in_turns, median_seconds, medians
 from tvmops.tune.subjects import call_of
 
 LOSS = tvmops.softmax_with_cross_entropy
@@ -61,21 +58,17 @@ def wait_until_idle() -> None:
             return
 
 
-def time_in_turn(calls: dict[str, TimedCall]) -> dict[str, float]:
-    turns: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            wait_until_idle()
-            turns[name].append(median_seconds(call, TURN_SECONDS))
-    return {name: statistics.median(times) for name, times in turns.items()}
+def turn(call: TimedCall) -> float:
+    wait_until_idle()
+    return median_seconds(call.run, TURN_SECONDS)
 
 
 def compare(task: Task, stock: TimedCall, trials: str, note: str) -> list[str]:
     calls = our_calls(task) | {"stock": stock}
     if (error := difference(stock.run(), calls["default"].run())) > TOLERANCE["float32"]:
         note = f"stock is WRONG by {error:.2g}; {note}".removesuffix("; ")
-    seconds = time_in_turn(calls)
-    times = [f"{seconds[n] * 1e3:.3f} ms" if n in seconds else "-" for n in COLUMNS[1:4]]
+    seconds = medians(in_turns(calls, turn, ROUNDS))
+    times = [duration(seconds[n]) if n in seconds else "-" for n in COLUMNS[1:4]]
     ratio = seconds["stock"] / seconds.get("tuned", seconds["default"])
     return ["x".join(map(str, task.workload.shape)), *times, trials, f"{ratio:.1f}", note]
 
@@ -95,17 +88,17 @@ def main() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # TVM would import it.
     import stock_tuner
 
-    table = Table(*COLUMNS, box=box.MARKDOWN)
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         # Every search comes before any timing: they fork, and TVM's pool would hang in a child.
         results = [stock_tuner.search(task, given.budget, Path(folder)) for task in tasks]
         for task, found in zip(tasks, results, strict=True):
             trials = f"{found.trials} ({found.timed} timed)"
             note = "" if found.scheduled else "found nothing: unscheduled"
-            table.add_row(*compare(task, found.call(), trials, note))
+            rows.append(compare(task, found.call(), trials, note))
     print(f"{LOSS.__name__} and its gradient, float32, {given.budget:g} s of search for each shape")
     print(f"{model_name()}, {runnable_levels()[0]}, {cores} threads")
-    Console(width=120).print(table)
+    print_table(COLUMNS, rows)
 
 
 if __name__ == "__main__":

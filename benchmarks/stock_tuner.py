@@ -27,8 +27,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from tvmops.bench import stock_peer
-from tvmops.bench.serve import median_seconds
 from tvmops.bench.task import Task, TimedCall
+from tvmops.timing import median_seconds
 
 # Stock measures 64 at a time, from 4 generations of 512, and ignores its model for 100 trials. That
 # suits hours of search. With these, most of a minute goes to trials, and the model is used.
@@ -81,7 +81,7 @@ def search(task: Task, budget: float, folder: Path) -> Found:
         return 0
 
     def run(library: Path) -> float:
-        return median_seconds(load(library, plain), TRIAL_SECONDS)
+        return median_seconds(load(library, plain).run, TRIAL_SECONDS)
 
     build(context.mod, fallback := folder / "unscheduled.so")
     (baseline,) = forked([partial(run, fallback)], 0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmops.check.samples import make_inputs
+from tvmops.check.samples import inputs_for
 from tvmops.frontend import sources
 from tvmops.frontend.workload import Workload
 from tvmops.ops import BUILT_IN
@@ -31,10 +31,7 @@ class Entry:
         return BUILT_IN.get(self.reference) or sources.find(f"{FOLDER}/{self.reference}")
 
     def inputs(self):
-        work, rng = self.work, np.random.default_rng(0)
-        arrays = make_inputs(
-            self.operator, rng, work.shape, work.dtype, {}, work.options, work.others
-        )
+        arrays = inputs_for(self.operator, self.work)
         # Unscaled, sums of thousands of terms would leave every activation saturated.
         scaled = (name for name in ("weight", "matrix") if name in arrays)
         return arrays | {

@@ -5,7 +5,6 @@ The exit status is 1 if a contender fails or disagrees with ours. A missed targe
 
 import argparse
 import importlib.util
-import statistics
 import sys
 import time
 from contextlib import ExitStack, closing
@@ -26,6 +25,7 @@ from tvmops.child import Child, Ended
 from tvmops.cli.output import print_json, progress
 from tvmops.errors import UnavailableError
 from tvmops.runtime.processor import runnable_levels
+from tvmops.timing import in_turns, medians
 
 DTYPES = {"cpu": ["float32"], "cuda": ["float32", "bfloat16"]}
 
@@ -48,6 +48,9 @@ class Workers:
         time.sleep(PAUSE_SECONDS)
         self.running[name].send(request)
         return self._receive(name)
+
+    def turn(self, name: str) -> float | None:
+        return self.ask(name, "turn", TURN_SECONDS) if name in self.running else None
 
     def _receive(self, name: str) -> Any:
         try:
@@ -94,12 +97,9 @@ def measure(job: Job) -> Result:
             if first := workers.ask(name, "first"):
                 found, result.seconds[name], result.extra_bytes[name] = first
                 result.differences[name] = _difference(job, found, ours)
-        turns: dict[str, list[float]] = {}
-        for _ in range(job.row.rounds):
-            for name in list(workers.running):
-                if seconds := workers.ask(name, "turn", TURN_SECONDS):
-                    turns.setdefault(name, []).append(seconds)
-    result.seconds.update({name: statistics.median(times) for name, times in turns.items()})
+        turns = in_turns({name: name for name in workers.running}, workers.turn, job.row.rounds)
+    taken = {name: [seconds for seconds in times if seconds] for name, times in turns.items()}
+    result.seconds.update(medians({name: times for name, times in taken.items() if times}))
     return result
 
 

@@ -1,14 +1,13 @@
 """What the training benchmark measured, its targets' verdicts, and both as a table or JSON."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from training_rows import MEGABYTE, OURS, Job
 
-from tvmops.bench.agreement import TOLERANCE
-from tvmops.bench.result import Goal, duration
+from tvmops.bench.report import agreement
+from tvmops.bench.result import Goal, Timings, duration
 from tvmops.bench.serve import Absent
 from tvmops.cli.output import print_table
 
@@ -21,7 +20,7 @@ peer also has. extra memory: the peak beyond the inputs and gradients, of reside
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Timings):
     """Each mapping is by contender's name, and is filled in as the row is measured."""
 
     job: Job
@@ -31,17 +30,8 @@ class Result:
     absent: dict[str, Absent] = field(default_factory=dict)
 
     @property
-    def disagreeing(self) -> list[str]:
-        limit = TOLERANCE[self.job.dtype]
-        return [name for name, difference in self.differences.items() if difference > limit]
-
-    @property
-    def sound(self) -> bool:
-        """Tell whether no contender failed or disagreed. A missed target is only reported."""
-        return not self.disagreeing and not any(why.failed for why in self.absent.values())
-
-    def speedup_over(self, name: str) -> float | None:
-        return self.seconds[name] / self.seconds[OURS.name] if name in self.seconds else None
+    def dtype(self) -> str:
+        return self.job.dtype
 
     @property
     def goals(self) -> dict[str, Goal]:
@@ -55,8 +45,8 @@ class Result:
         for peer, wanted in row.speedups.items():
             goals[peer.name] = Goal(f"{wanted:g}x its speed", wanted, self.speedup_over(peer.name))
         for peer, limit in row.time_limits.items():
-            speedup, words = self.speedup_over(peer.name), f"within {limit:g}x its time"
-            goals[peer.name] = Goal(words, limit, speedup and 1 / speedup, True)
+            words = f"within {limit:g}x its time"
+            goals[peer.name] = Goal(words, limit, self.time_over(peer.name), True)
         return goals
 
     def as_json(self) -> dict[str, Any]:
@@ -68,13 +58,8 @@ class Result:
             "seconds": self.seconds,
             "speedups": {name: self.speedup_over(name) for name in self.differences},
             "extra_bytes": self.extra_bytes,
-            "goals": {name: asdict(goal) | {"met": goal.met} for name, goal in self.goals.items()},
-            "differences": {
-                name: value if math.isfinite(value) else None
-                for name, value in self.differences.items()
-            },
-            "disagreeing": self.disagreeing,
-            "absent": {name: why.reason for name, why in self.absent.items()},
+            "goals": {name: goal.as_json() for name, goal in self.goals.items()},
+            **self.agreement_as_json(),
         }
 
 
@@ -83,9 +68,7 @@ def print_report(results: Sequence[Result]) -> None:
     for result in results:
         for remark in _remarks(result):
             print(f"{result.job.row.name}, {result.job.dtype}: {remark}.")
-    if any(r.differences for r in results) and not any(r.disagreeing for r in results):
-        print("The results of every peer that ran agree with ours.")
-    print(_LEGEND)
+    print(*agreement(results), _LEGEND, sep="\n")
 
 
 def _lines(result: Result) -> list[list[str]]:
@@ -105,12 +88,7 @@ def _lines(result: Result) -> list[list[str]]:
 
 
 def _remarks(result: Result) -> list[str]:
-    remarks = [f"{name} {why.reason.rstrip('.')}" for name, why in result.absent.items()]
-    remarks += [
-        f"{name} DISAGREES: its results differ from ours by {result.differences[name]:.2g}, "
-        f"and {TOLERANCE[result.job.dtype]:g} is allowed"
-        for name in result.disagreeing
-    ]
+    remarks = [remark.rstrip(".") for remark in result.remarks()]
     if not result.job.row.rounds:
         remarks.append("each time is that of one step, the first of its size")
     return remarks

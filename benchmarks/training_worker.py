@@ -12,11 +12,13 @@ from training_rows import Contender, Job
 
 import tvmops
 from tvmops.bench.memory import extra_share
-from tvmops.bench.serve import Absent, failure, median_seconds
-from tvmops.bench.task import INPUT_SEED, TimedCall
+from tvmops.bench.serve import Absent, failure
+from tvmops.bench.task import TimedCall
 from tvmops.bench.torch_peer import compile_afresh, to_numpy
+from tvmops.check.samples import INPUT_SEED
 from tvmops.child import answer_requests
 from tvmops.errors import UnsupportedError
+from tvmops.timing import median_seconds
 
 IGNORE = -100
 # With an upstream of 1, gradients from the forward pass could be handed on as they are, which
@@ -133,7 +135,7 @@ class Runner:
         return [to_numpy(result.cpu()) for result in results], seconds, extra
 
     def turn(self, duration: float) -> float:
-        return median_seconds(TimedCall(self.step), duration)
+        return median_seconds(self.step, duration)
 
     def answer(self, request: tuple) -> object:
         method, *arguments = request

@@ -2,9 +2,7 @@
 
 import functools
 import json
-import statistics
 import sys
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from tvmops.bench import events
 from tvmops.bench.agreement import TOLERANCE, difference
 from tvmops.bench.serve import failure
 from tvmops.bench.torch_peer import to_numpy, to_tensor
+from tvmops.timing import in_turns, median_seconds, medians
 
 ROUNDS, TURN = 5, 0.1
 OURS = "tvmops"
@@ -84,10 +83,7 @@ class Run:
                     difference(results[who], results[OURS], False, dtype), 1e9
                 )
             steps |= others or {}
-            rounds = [
-                {who: self._seconds(step) for who, step in steps.items()} for _ in range(ROUNDS)
-            ]
-            row["seconds"] = {who: statistics.median(each[who] for each in rounds) for who in steps}
+            row["seconds"] = medians(in_turns(steps, self._seconds, ROUNDS))
         row["sound"] = (
             OURS in steps and max(row["differences"].values(), default=0) <= TOLERANCE[dtype]
         )
@@ -135,12 +131,7 @@ class Run:
             return events.median_seconds(
                 step, lambda: None, torch.empty(0, device="cuda"), TURN / 4
             )
-        times, end = [], time.perf_counter() + TURN
-        step()
-        while (start := time.perf_counter()) < end or not times:
-            step()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+        return median_seconds(step, TURN)
 
 
 def _line(row):

@@ -2,11 +2,9 @@
 
 import functools
 import sys
-import timeit
 from pathlib import Path
 
-import numpy as np
-from growth import FACTOR, added_bytes
+from growth import FACTOR, costs
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from gallery_sizes import SIZES, inputs_of, operator_of
@@ -38,8 +36,7 @@ def check(entry):
     given = sum(array.nbytes for array in inputs_of(operator_of(entry), *SIZES[entry]).values())
     times = 1 if entry in DEAR else max(round(SMALLEST_BYTES / given), 1)
     calls = call_of(entry, times), call_of(entry, times * FACTOR)
-    rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(ROUNDS)]
-    (short, long), (small, large) = np.min(rounds, axis=0), map(added_bytes, calls)
+    (short, long), (small, large) = costs(calls, ROUNDS)
     work = FACTOR**0.5 if entry.endswith("triangular_matmul") else 1  # Its terms are n^3.
     passed = long <= MOST * work * short and large <= MOST * (small + NOISE_BYTES)
     print(

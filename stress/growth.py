@@ -1,14 +1,15 @@
 """Time and memory grow no faster than the rows, up to ten times the benchmark's."""
 
 import functools
+import gc
 import sys
-import timeit
 from collections.abc import Callable
 
 import numpy as np
-from usage import peak_bytes, reset_peak, usage
 
 import tvmops
+from tvmops.bench.memory import peak_added
+from tvmops.timing import in_turns, mean_seconds
 
 FACTOR = 10
 # The benchmark's shapes that fit no cache. A smaller one would lose that advantage as it grew.
@@ -25,19 +26,16 @@ def call_of(rows: int, classes: int) -> Call:
     return functools.partial(tvmops.softmax_with_cross_entropy.value_and_grad, logits, labels)
 
 
-def added_bytes(call: Call) -> int:
-    """Return the most memory that a call adds, with its gradient."""
-    before = usage().resident_bytes
-    reset_peak()
-    call()
-    return peak_bytes() - before
+def costs(calls: tuple[Call, Call], rounds: int) -> tuple[list[float], list[int]]:
+    """Return each call's least time, since a first one compiles, and the memory that it adds."""
+    times = in_turns(dict(enumerate(calls)), mean_seconds, rounds)
+    gc.collect()
+    return list(map(min, times.values())), [peak_added(call)[0] for call in calls]
 
 
 def check(rows: int, classes: int) -> bool:
     calls = call_of(rows, classes), call_of(FACTOR * rows, classes)
-    # The two take turns, so that both meet the same load. The first round compiles.
-    rounds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(ROUNDS)]
-    (short, long), (small, large) = np.min(rounds, axis=0), map(added_bytes, calls)
+    (short, long), (small, large) = costs(calls, ROUNDS)
     passed = long <= MOST_TIME * short and large <= MOST_MEMORY * small
     print(
         f"{rows}x{classes}, then {FACTOR} times the rows: {short * 1e3:.0f} to {long * 1e3:.0f} ms "

@@ -6,9 +6,9 @@ import time
 
 import ml_dtypes
 import numpy as np
-from usage import available_bytes
 
 from tvmops import softmax_with_cross_entropy as loss
+from tvmops.bench.memory import recorded_bytes
 
 # The classes are on axis 1. In each shape the whole last row lies beyond element 2^32.
 SHAPES = {
@@ -65,7 +65,7 @@ def check(name: str, logits: np.ndarray) -> bool:
 
 
 def main() -> bool:
-    if available_bytes() < NEEDED_BYTES:
+    if recorded_bytes("MemAvailable", "/proc/meminfo") < NEEDED_BYTES:
         sys.exit(f"Logits of 2^32 elements need {NEEDED_BYTES / 1e9:.0f} GB of free memory.")
     memory = np.empty(max(map(math.prod, SHAPES.values())), ml_dtypes.bfloat16)
     results = [check(n, memory[: math.prod(s)].reshape(s)) for n, s in SHAPES.items()]

@@ -1,6 +1,7 @@
 """Many calls of each kind leave no memory, threads or file handles behind."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 import tempfile
@@ -8,14 +9,15 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from tvm import te
-from usage import usage
 
 import tvmops
 import tvmops.torch
+from tvmops.bench.memory import recorded_bytes, release_free_pages
 
 CALLS = 100_000
 SLOW_CALLS = 5_000  # For a call that takes a millisecond.
@@ -82,6 +84,14 @@ def kinds(bundle: str) -> Iterator[tuple[str, int, Callable[[int], object]]]:
     yield "the bundle loaded each time", SLOW_CALLS, lambda n: tvmops.load(bundle).softmax(X)
 
 
+def usage() -> tuple[int, int, int]:
+    """Return the resident bytes, threads and files, once all that can be freed is."""
+    gc.collect()
+    release_free_pages()
+    threads, files = (len(list(Path("/proc/self", name).iterdir())) for name in ("task", "fd"))
+    return recorded_bytes("VmRSS"), threads, files
+
+
 def check(name: str, count: int, call: Callable[[int], object]) -> bool:
     """A leak goes on growing. One step is forgiven, as a table of Python's may double once."""
     held, start, length = [], time.perf_counter(), count // STRETCHES
@@ -91,7 +101,7 @@ def check(name: str, count: int, call: Callable[[int], object]) -> bool:
         time.sleep(SETTLE_SECONDS)
         held.append(usage())
     memory, threads, files = np.subtract(held[-1], held[0])
-    largest_step = np.diff([each.resident_bytes for each in held]).max()
+    largest_step = np.diff([resident for resident, _, _ in held]).max()
     passed = memory - largest_step <= MOST_BYTES and threads <= 0 and files <= 0
     print(
         f"{count:,} calls, {name}: {memory / 1024:+.0f} KiB ({largest_step / 1024:+.0f} in one "

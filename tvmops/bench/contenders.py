@@ -1,4 +1,4 @@
-"""Who is timed."""
+"""The benchmark's contenders: tvmops, its peers and the copy, and which of them take part."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,6 +1,5 @@
 """The coordinator: gives each contender its turns, one at a time."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -15,6 +14,7 @@ from tvmops.bench.serve import MEMORY, Absent
 from tvmops.bench.task import Task
 from tvmops.bench.worker import Worker
 from tvmops.errors import UnavailableError
+from tvmops.timing import in_turns, medians
 
 # Many short turns, so that a change in the machine's speed falls on all contenders alike.
 ROUNDS = 7
@@ -34,19 +34,18 @@ def measure(workers: Sequence[Worker], task: Task, round_done: Callable[[], None
     work = replace(task.workload, wrt=task.wrt, gradient=bool(task.wrt))
     workers = [worker for worker in workers if takes_part(worker.contender, task)]
     differences, absent = _prepare(workers, task)
-    ready = [worker for worker in workers if worker.contender.name not in absent]
-    turns: dict[str, list[float]] = {worker.contender.name: [] for worker in ready}
-    for _ in range(ROUNDS):
-        for worker in ready:
-            time.sleep(PAUSE_SECONDS)
-            worker.send(TURN_SECONDS)
-            turns[worker.contender.name].append(worker.receive())
-        round_done()
-    seconds = {name: statistics.median(times) for name, times in turns.items()}
+    ready = {w.contender.name: w for w in workers if w.contender.name not in absent}
+    seconds = medians(in_turns(ready, _turn, ROUNDS, round_done=round_done))
     workers[0].send(MEMORY)
     name, memory = task.operator.__name__, workers[0].receive()
     operations = product_operations(task)
     return Result(name, work, seconds, differences, absent, task.row_on_chip, memory, operations)
+
+
+def _turn(worker: Worker) -> float:
+    time.sleep(PAUSE_SECONDS)
+    worker.send(TURN_SECONDS)
+    return worker.receive()
 
 
 def _prepare(workers: Sequence[Worker], task: Task) -> tuple[dict[str, float], dict[str, Absent]]:

@@ -6,13 +6,17 @@ of the process's peak resident size.
 
 import ctypes
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from tvmops.bench.task import Run, TimedCall
 
 # Linux counts resident pages to within some hundred kilobytes, which would swamp a smaller input.
 SMALLEST_INPUT = 2**24
 _RESET_PEAK = "5"
+
+T = TypeVar("T")
 
 
 def extra_share(call: TimedCall) -> float | None:
@@ -27,15 +31,25 @@ def extra_share(call: TimedCall) -> float | None:
 
 
 def extra_bytes(run: Run) -> int:
-    ctypes.CDLL(None).malloc_trim(0)  # Else freed pages would be used again, uncounted.
+    added, results = peak_added(run)
+    return added - sum(result.nbytes for result in results)
+
+
+def peak_added(call: Callable[[], T]) -> tuple[int, T]:
+    """Return the most bytes that a call adds, with those of its results, and what it returns."""
+    release_free_pages()  # Else they would be used again, uncounted.
     Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
-    before = _peak_bytes()
-    results = run()
-    return _peak_bytes() - before - sum(result.nbytes for result in results)
+    before = recorded_bytes("VmHWM")
+    returned = call()
+    return recorded_bytes("VmHWM") - before, returned
 
 
-def _peak_bytes() -> int:
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+def release_free_pages() -> None:
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def recorded_bytes(field: str, file: str = "/proc/self/status") -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path(file).read_text())
     if not found:
-        raise OSError("the peak resident size is not recorded")
+        raise OSError(f"{file} does not record {field}")
     return int(found[1]) * 1024

@@ -12,7 +12,7 @@ import torch
 from tvmops.bench import events
 from tvmops.bench.task import UPSTREAM_SEED, Arrays, Run, Task, TimedCall
 from tvmops.bench.torch_peer import compile_afresh, to_numpy, to_tensor, with_autograd
-from tvmops.check.samples import inputs_by_row
+from tvmops.check.samples import inputs_by_row, inputs_for
 from tvmops.runtime.operator import Operator
 
 DEVICE = "cuda"
@@ -68,7 +68,7 @@ def inputs(task: Task) -> Arrays:
     row_axis = 1 if task.axis in (0, -len(shape)) else 0
     rows = shape[row_axis]
     few = (*shape[:row_axis], min(rows, DISTINCT_ROWS), *shape[row_axis + 1 :])
-    arrays = replace(task, workload=replace(task.workload, shape=few)).inputs()
+    arrays = inputs_for(task.operator, replace(task.workload, shape=few))
     repeats = torch.arange(rows, device=DEVICE) % DISTINCT_ROWS
     tensors = {}
     for name, array in arrays.items():

@@ -4,9 +4,8 @@ import itertools
 import textwrap
 from collections.abc import Sequence
 
-from tvmops.bench.agreement import TOLERANCE
 from tvmops.bench.contenders import BUILT_IN, COPY, OURS
-from tvmops.bench.result import Result, duration
+from tvmops.bench.result import Result, Timings, duration
 from tvmops.bench.workloads import describe
 
 Table = tuple[list[str], list[list[str]]]  # The headings, and the rows.
@@ -63,9 +62,12 @@ def notes(results: Sequence[Result]) -> list[str]:
         f"{text}." if len(numbers) == len(results) else f"{text} ({_ranges(numbers)})."
         for text, numbers in where.items()
     ]
-    if any(r.differences for r in results) and not any(r.disagreeing for r in results):
-        lines.append("The results of every peer that ran agree with ours.")
-    return [*lines, *_legend(results)]
+    return [*lines, *agreement(results), *_legend(results)]
+
+
+def agreement(results: Sequence[Timings]) -> list[str]:
+    agreed = any(r.differences for r in results) and not any(r.disagreeing for r in results)
+    return ["The results of every peer that ran agree with ours."] * agreed
 
 
 def _legend(results: Sequence[Result]) -> list[str]:
@@ -82,12 +84,7 @@ def _legend(results: Sequence[Result]) -> list[str]:
 
 
 def _remarks(result: Result) -> list[str]:
-    texts = [f"{name}: {why.reason}" for name, why in result.absent.items()]
-    texts += [
-        f"{name} DISAGREES: its results differ from ours by {result.differences[name]:.2g}, "
-        f"and {TOLERANCE[result.workload.dtype]:g} is allowed"
-        for name in result.disagreeing
-    ]
+    texts = result.remarks()
     if ratio := result.time_over(BUILT_IN.name):
         texts.append(f"{result.operator} takes {ratio:.2f}x the built-in's time")
     if {*result.seconds, *result.absent} <= {OURS.name, COPY.name}:

@@ -41,12 +41,56 @@ class Goal:
             return None
         return self.found <= self.wanted if self.at_most else self.found >= self.wanted
 
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"met": self.met}
+
+
+class Timings:
+    """The contenders' times for one call, by name. `differences` has the peers that ran."""
+
+    seconds: dict[str, float]
+    differences: dict[str, float]
+    absent: dict[str, Absent]
+
+    @property
+    def dtype(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def disagreeing(self) -> list[str]:
+        limit = TOLERANCE[self.dtype]
+        return [name for name, difference in self.differences.items() if difference > limit]
+
+    @property
+    def sound(self) -> bool:
+        """Tell whether no contender failed or disagreed. A missed target is only reported."""
+        return not self.disagreeing and not any(why.failed for why in self.absent.values())
+
+    def speedup_over(self, name: str | None) -> float | None:
+        return self.seconds[name] / self.seconds[OURS.name] if name in self.seconds else None
+
+    def time_over(self, name: str) -> float | None:
+        return self.seconds[OURS.name] / self.seconds[name] if name in self.seconds else None
+
+    def remarks(self) -> list[str]:
+        """Say who was absent, and who disagreed."""
+        texts = [f"{name}: {why.reason}" for name, why in self.absent.items()]
+        return texts + [
+            f"{name} DISAGREES: its results differ from ours by {self.differences[name]:.2g}, "
+            f"and {TOLERANCE[self.dtype]:g} is allowed"
+            for name in self.disagreeing
+        ]
+
+    def agreement_as_json(self) -> dict[str, Any]:
+        finite = {n: d if math.isfinite(d) else None for n, d in self.differences.items()}
+        absent = {name: why.reason for name, why in self.absent.items()}
+        return {"differences": finite, "disagreeing": self.disagreeing, "absent": absent}
+
 
 @dataclass(frozen=True)
-class Result:
-    """Each mapping is by contender's name. `differences` has the peers that ran.
+class Result(Timings):
+    """`extra_memory` is our peak beyond the inputs and results, as a share of the input's size.
 
-    `extra_memory` is our peak beyond the inputs and results, as a share of the input's size.
     `operations` are the floating-point ones in the call's products.
     """
 
@@ -60,25 +104,13 @@ class Result:
     operations: int = 0
 
     @property
-    def disagreeing(self) -> list[str]:
-        limit = TOLERANCE[self.workload.dtype]
-        return [name for name, difference in self.differences.items() if difference > limit]
-
-    @property
-    def sound(self) -> bool:
-        """Tell whether no contender failed or disagreed. A missed target is only reported."""
-        return not self.disagreeing and not any(why.failed for why in self.absent.values())
+    def dtype(self) -> str:
+        return self.workload.dtype
 
     @property
     def fastest_peer(self) -> str | None:
         peers = (name for name in self.differences if name != BUILT_IN.name)
         return min(peers, key=self.seconds.__getitem__, default=None)
-
-    def speedup_over(self, name: str | None) -> float | None:
-        return self.seconds[name] / self.seconds[OURS.name] if name in self.seconds else None
-
-    def time_over(self, name: str) -> float | None:
-        return self.seconds[OURS.name] / self.seconds[name] if name in self.seconds else None
 
     @property
     def speedup(self) -> float | None:
@@ -121,13 +153,9 @@ class Result:
             "gflops": self.gflops,
             "over_copy": self.over_copy,
             "extra_memory": self.extra_memory,
-            "goals": [asdict(goal) | {"met": goal.met} for goal in self.goals],
+            "goals": [goal.as_json() for goal in self.goals],
             "met": self.met,
-            "differences": {
-                n: d if math.isfinite(d) else None for n, d in self.differences.items()
-            },
-            "disagreeing": self.disagreeing,
-            "absent": {name: why.reason for name, why in self.absent.items()},
+            **self.agreement_as_json(),
         }
 
 

@@ -1,10 +1,7 @@
 """Runs inside a contender's process: makes its call ready, and times it on request."""
 
-import gc
 import importlib.util
 import pkgutil
-import statistics
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +12,7 @@ from tvmops.bench.task import Task, TimedCall
 from tvmops.child import answer_requests
 from tvmops.errors import Error, UnsupportedError
 from tvmops.runtime.arrays import FRESH_PAGES_FROM, HUGE_PAGE
+from tvmops.timing import median_seconds
 
 MEMORY = "memory"
 
@@ -43,7 +41,7 @@ def serve() -> None:
         assert call
         if isinstance(request, str):
             return extra_share(call)
-        return call.timer(request) if call.timer else median_seconds(call, request)
+        return call.timer(request) if call.timer else median_seconds(call.run, request)
 
     answer_requests(answer)
 
@@ -70,18 +68,3 @@ def _prepare(
 def failure(error: Exception) -> Absent:
     summary = str(error).strip().partition("\n")[0]
     return Absent(f"failed: {type(error).__name__}: {summary}", failed=True)
-
-
-def median_seconds(call: TimedCall, duration: float) -> float:
-    """Make a warm call, then timed ones for `duration`. Each includes freeing its results."""
-    run, clock = call.run, time.perf_counter
-    times: list[float] = []
-    gc.disable()
-    run()
-    deadline = clock() + duration
-    while not times or clock() < deadline:
-        start = clock()
-        run()
-        times.append(clock() - start)
-    gc.enable()
-    return statistics.median(times)

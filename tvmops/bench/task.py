@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from tvmops.bench.gradients import wanted_gradients
-from tvmops.check.samples import make_inputs
+from tvmops.check.samples import inputs_for
 from tvmops.frontend.workload import Workload
 from tvmops.runtime.bundle import load
 from tvmops.runtime.differentiable import as_tuple
-from tvmops.runtime.dtypes import compute_type, item_size, numpy_type
+from tvmops.runtime.dtypes import item_size, numpy_type
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import check_options
 
-INPUT_SEED, UPSTREAM_SEED = 0, 1
+UPSTREAM_SEED = 1
 
 Arrays = dict[str, Any]
 Run = Callable[[], tuple[Any, ...]]
@@ -70,17 +70,7 @@ class Task:
         return check_options(self.operator._signature, self.workload.options)
 
     def inputs(self) -> Arrays:
-        """Return the arrays by name. Every process gets the same values."""
-        work, rng = self.workload, np.random.default_rng(INPUT_SEED)
-        inputs = make_inputs(
-            self.operator, rng, work.shape, work.dtype, work.extra, self.options(), work.others
-        )
-        if work.spread:
-            first = inputs[self.leader]
-            wide = first.astype(compute_type(work.dtype))
-            wide *= work.spread / (wide.std() or 1)
-            inputs[self.leader] = wide.astype(first.dtype, copy=False)
-        return inputs
+        return inputs_for(self.operator, self.workload)
 
     def upstream(self, value: Any) -> np.ndarray:
         """Return the gradient that arrives at a result. Every process gets the same values.

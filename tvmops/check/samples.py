@@ -8,17 +8,32 @@ import numpy as np
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import UserOperator
+from tvmops.frontend.workload import Workload
 from tvmops.runtime.backend import Shape
 from tvmops.runtime.bundle import BundledOperator
-from tvmops.runtime.dtypes import FLOATS, numpy_type
+from tvmops.runtime.dtypes import FLOATS, compute_type, numpy_type
 from tvmops.runtime.operator import Operator
 from tvmops.runtime.options import check_options
 from tvmops.runtime.shapes import match_axes, result_shape
 from tvmops.runtime.signature import Input, Signature, size_slot
 from tvmops.runtime.variant import plain_variant, usual_type
 
+INPUT_SEED = 0
 TRUE_SHARE = 0.75  # Of a mask.
 OTHER_SIZE = 7  # Of an axis that the first input lacks, unless it is given.
+
+
+def inputs_for(operator: Operator[...], work: Workload) -> dict[str, Any]:
+    """Return a workload's arrays by name. Every process gets the same values."""
+    signature, rng = operator._signature, np.random.default_rng(INPUT_SEED)
+    options = check_options(signature, work.options)
+    inputs = make_inputs(operator, rng, work.shape, work.dtype, work.extra, options, work.others)
+    if work.spread:
+        first = inputs[signature.leader.name]
+        wide = first.astype(compute_type(work.dtype))
+        wide *= work.spread / (wide.std() or 1)
+        inputs[signature.leader.name] = wide.astype(first.dtype, copy=False)
+    return inputs
 
 
 def make_inputs(

@@ -1,8 +1,7 @@
-"""Times a number of calls, on the processor or on a GPU."""
+"""Times a number of calls on a GPU, with nothing but its driver."""
 
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +14,6 @@ from tvmops.runtime.cuda.driver import RealGpu
 # Clearing this much pushes the inputs out of any L2 cache. It also keeps the GPU busy while Python
 # queues the launch, so that the events enclose no idle time.
 FLUSH_BYTES = 512 << 20
-
-
-def cpu_seconds(call: Callable[[], object], count: int) -> float:
-    """Return the mean time of a call."""
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - start) / count
 
 
 class GpuClock:

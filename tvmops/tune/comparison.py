@@ -1,7 +1,6 @@
 """Checks candidates against the default kernel and times them beside it, in this process."""
 
 import functools
-import gc
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -18,7 +17,8 @@ from tvmops.runtime.cuda.driver import RealGpu
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.cuda.kernel import TileTooLargeError
 from tvmops.runtime.library import Run
-from tvmops.tune.clocks import KeptWorkspace, cpu_seconds, gpu_clock
+from tvmops.timing import mean_seconds, no_collection
+from tvmops.tune.clocks import KeptWorkspace, gpu_clock
 from tvmops.tune.loaded import Loaded, RecordedRun
 from tvmops.tune.trials import Compiled, Trial, Work
 
@@ -102,18 +102,15 @@ class Comparison:
         sample = max(seconds / (2 * USUAL_PAIRS), SHORTEST_SAMPLE)
         count = max(round(sample / self.call_seconds), 1)
         if count > 1:  # A far slower candidate must not take far longer.
-            once = cpu_seconds(lambda: self._clock(calls[0], 1), 1)
+            once = mean_seconds(lambda: self._clock(calls[0], 1))
             count = min(count, math.ceil(LONGEST_SAMPLES * sample / once))
         times: tuple[list[float], list[float]] = ([], [])
         start, pairs, spent = time.perf_counter(), 0, 0.0
-        gc.disable()
-        try:
+        with no_collection():
             while pairs < FEWEST_PAIRS or spent + spent / pairs / 2 < seconds:
                 for side in (pairs % 2, 1 - pairs % 2):
                     times[side].append(self._clock(calls[side], count))
                 pairs, spent = pairs + 1, time.perf_counter() - start
-        finally:
-            gc.enable()
         return Trial("ok", tuple(times[0]), tuple(times[1]))
 
     @functools.cached_property
@@ -125,7 +122,7 @@ class Comparison:
     @functools.cached_property
     def _clock(self) -> Callable[[Callable[[], object], int], float]:
         if self._gpu is None:
-            return cpu_seconds
+            return mean_seconds
         assert isinstance(self._gpu, RealGpu), "an emulator's times mean nothing"
         return gpu_clock(self._gpu)
 
@@ -137,7 +134,7 @@ class Comparison:
     @functools.cached_property
     def _is_short(self) -> bool:
         call = functools.partial(self._launch.run, HOST, self._launch.words)
-        return _wall_seconds(functools.partial(cpu_seconds, call)) < SHORT_CALL
+        return _wall_seconds(functools.partial(mean_seconds, call)) < SHORT_CALL
 
     def _timed(self, operator: Loaded, run: Run) -> Callable[[], object]:
         if self._gpu:
@@ -151,9 +148,9 @@ class Comparison:
 
 def _wall_seconds(repeat: Callable[[int], object]) -> float:
     """Return the time of one repetition. The least of a few tries is not that of a cold one."""
-    once = min(cpu_seconds(lambda: repeat(1), 1) for _ in range(2))
+    once = min(mean_seconds(lambda: repeat(1)) for _ in range(2))
     count = int(SHORTEST_SAMPLE / once)
-    return min(once, cpu_seconds(lambda: repeat(count), 1) / count) if count else once
+    return min(once, mean_seconds(lambda: repeat(count)) / count) if count else once
 
 
 def _expanded(sample: np.ndarray, shape: Shape) -> np.ndarray:

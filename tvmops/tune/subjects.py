@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.artifacts.records import Subject, row_range
-from tvmops.check.samples import inputs_by_row, make_inputs
+from tvmops.check.samples import inputs_by_row, inputs_for
 from tvmops.codegen.jobs import Job
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import Declared
@@ -85,8 +85,7 @@ def call_of(
     spec = operator._spec(plain_variant(signature, work.dtype, work.extra, options), lambda: None)
     tested = {name for requirement in spec.requirements for name in names_in(requirement.test)}
     shorter = shorter and tested.isdisjoint(map(size_slot, signature.inputs[0].axes[:1]))
-    few, rng = (rows, *shape[1:]) if shorter else shape, np.random.default_rng(0)
-    sample = make_inputs(operator, rng, few, work.dtype, work.extra, options, work.others)
+    sample = inputs_for(operator, replace(work, shape=(rows, *shape[1:])) if shorter else work)
     shapes = {name: array.shape for name, array in sample.items()}
     if shorter:
         shapes |= {name: (shape[0], *s[1:]) for name, s in shapes.items() if name in by_row}
