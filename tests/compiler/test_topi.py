@@ -6,7 +6,7 @@ from topi_cases import CASES, arrays_of, operator_of
 from tvm import topi
 
 from tvmops import InvalidArgumentError, UnsupportedError
-from tvmops.check.oracles import Unscheduled
+from tvmops.check.oracles import InterpretedOracle
 
 REFUSED = {
     **dict.fromkeys(("sort", "argsort", "topk"), r"Write te\.topk"),
@@ -25,7 +25,7 @@ NEED_FIXED_SIZES = (
 
 class Interpreted:
     def __init__(self, operator):
-        self._oracle, self._names = Unscheduled(operator), operator._names
+        self._oracle, self._names = InterpretedOracle(operator), operator._names
 
     def _case(self, arrays, upstream):
         return self._oracle.case(

@@ -10,7 +10,7 @@ from schedule_tools import Scheduled, active_rules, only
 from tvmops import softmax_with_cross_entropy as loss
 from tvmops.check.compare import errors
 from tvmops.check.samples import make_inputs
-from tvmops.cli import listings
+from tvmops.cli import kernel_text
 from tvmops.codegen import llvm_codegen
 from tvmops.codegen.jobs import Job
 from tvmops.runtime.processor import X86_LEVELS, runnable_levels
@@ -135,6 +135,8 @@ def test_an_ignored_wide_row_is_not_read(classes):
 @pytest.mark.skipif(runnable_levels()[-1] != "x86-64", reason="reads x86-64 assembly")
 @pytest.mark.parametrize(("level", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])
 def test_math_is_vector_arithmetic_of_the_full_width(level, register):
-    assembly = listings.assembly(Job(loss, Variant(PLAIN.types, ("softcap",), ("logits",)), level))
+    assembly = kernel_text.assembly(
+        Job(loss, Variant(PLAIN.types, ("softcap",), ("logits",)), level)
+    )
     assert re.search(rf"vfmadd\d+ps.*%{register}", assembly)
     assert not re.search(r"call\w*\s.*(exp|log|tanh)", assembly)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tvmops.check.gradients.settings import is_integer
-from tvmops.check.sizes import Layout
+from tvmops.check.sizes import CaseLayout
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.backend import Shape
 from tvmops.runtime.shapes import match_axes
 from tvmops.runtime.signature import Signature
 
 
-def asked_layout(signature: Signature, asked: Any) -> Layout:
+def asked_layout(signature: Signature, asked: Any) -> CaseLayout:
     """Take the first input's shape, or a dict of inputs' shapes and axes' sizes."""
     first, inputs = signature.inputs[0], [spec.name for spec in signature.inputs]
     axes = {axis.lstrip("*"): axis for axis in signature.axes if not axis.isdigit()}
@@ -37,7 +37,7 @@ def asked_layout(signature: Signature, asked: Any) -> Layout:
         else:
             raise refuse(f"{name} cannot be {value!r}")
     if first.name in shapes and (signature.broadcasts or signature.has_axis):
-        return Layout(shapes.pop(first.name), shapes if signature.broadcasts else {})
+        return CaseLayout(shapes.pop(first.name), shapes if signature.broadcasts else {})
     if signature.broadcasts:
         raise refuse(f"it lacks {first.name}")
     matched = match_axes(signature, shapes).axes
@@ -47,4 +47,6 @@ def asked_layout(signature: Signature, asked: Any) -> Layout:
     for axis in (axis for axis in first.axes if axis not in sizes and not axis.isdigit()):
         raise refuse(f"it lacks {axis.lstrip('*')}")
     shape = tuple(size for axis in first.axes for size in sizes.get(axis, matched[axis]))
-    return Layout(shape, {a.lstrip("*"): real for a, real in sizes.items() if a not in first.axes})
+    return CaseLayout(
+        shape, {a.lstrip("*"): real for a, real in sizes.items() if a not in first.axes}
+    )

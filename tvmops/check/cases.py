@@ -10,10 +10,10 @@ import numpy as np
 
 from tvmops.check import choices
 from tvmops.check.case import Case, CaseGroup
-from tvmops.check.oracles import RefusedError, Unscheduled, Upstream, oracle_for
+from tvmops.check.oracles import InterpretedOracle, RefusedError, Upstream, oracle_for
 from tvmops.check.samples import make_inputs
-from tvmops.check.sizes import Layout, Sizes, layout_of, layouts
-from tvmops.check.valid_sizes import Search
+from tvmops.check.sizes import CaseLayout, Sizes, layout_of, layouts
+from tvmops.check.valid_sizes import SizeSearch
 from tvmops.errors import InvalidArgumentError
 from tvmops.frontend.declaration import Declared
 from tvmops.runtime.backend import Shape
@@ -50,13 +50,13 @@ class Cases:
         settings: Mapping[str, Any],
         held: Sequence[Variant] | None = None,
         most_points: int = MOST_POINTS,
-        shapes: Sequence[Layout] = (),
+        shapes: Sequence[CaseLayout] = (),
     ) -> None:
         self._declared, self._signature = declared, declared._signature
         self._seed, self._settings, self._held, self._most = seed, settings, held, most_points
         self._oracle = oracle_for(declared)
         self._shapes, self.on_gpu = shapes, self._oracle.on_gpu
-        self._layouts: dict[str, list[Layout]] = {}
+        self._layouts: dict[str, list[CaseLayout]] = {}
         self.left_out: list[str] = []  # Why each shape was refused, with none to take its place.
         self._refusals: list[InvalidArgumentError] = []
         every = choices.groups(self._signature, held)
@@ -66,7 +66,7 @@ class Cases:
 
     @property
     def notes(self) -> list[str]:
-        if not isinstance(self._oracle, Unscheduled):
+        if not isinstance(self._oracle, InterpretedOracle):
             return []
         tried = [options for group in self.groups for options in self._option_sets(group)]
         made_up = choices.stand_ins(self._signature, tried)
@@ -79,7 +79,7 @@ class Cases:
         rng, kernels = np.random.default_rng(self._seed), set()
         for options in self._option_sets(group):
             variant = self._variant(group, options)
-            seen: list[Layout] = []
+            seen: list[CaseLayout] = []
             for layout in self._layouts_for(group, options):
                 repeated = layout in seen or (
                     variant in kernels and math.prod(layout.shape) > LARGE
@@ -98,16 +98,16 @@ class Cases:
         for options in choices.option_sets(self._declared, group, self._settings, self._held):
             try:
                 check_options(self._signature, options)
-                if isinstance(self._oracle, Unscheduled):
+                if isinstance(self._oracle, InterpretedOracle):
                     self._oracle.traced(self._variant(group, options))
                 found.append(options)
             except InvalidArgumentError as error:
                 self._refusals.append(error)
         return found
 
-    def _layouts_for(self, group: CaseGroup, options: Any) -> list[Layout]:
+    def _layouts_for(self, group: CaseGroup, options: Any) -> list[CaseLayout]:
         signature, oracle = self._signature, self._oracle
-        if not isinstance(oracle, Unscheduled):
+        if not isinstance(oracle, InterpretedOracle):
             return list(self._shapes or layouts(signature, lambda sizes: sizes))
         optional = [s.name for s in signature.inputs if s.optional and s.name in group.extra]
         if (key := repr((optional, options))) not in self._layouts:
@@ -116,7 +116,7 @@ class Cases:
                 rng = np.random.default_rng(self._seed)
                 return self._inputs(rng, group, options, layout_of(signature, sizes))
 
-            search = Search(oracle, self._variant(group, options), options, inputs)
+            search = SizeSearch(oracle, self._variant(group, options), options, inputs)
             if self._shapes:
                 self._layouts[key] = list(map(search.completed, self._shapes))
             elif "sizes" in self._declared._parts:
@@ -131,7 +131,12 @@ class Cases:
         return self._layouts[key]
 
     def _case(
-        self, rng: np.random.Generator, group: CaseGroup, options: Any, layout: Layout, number: int
+        self,
+        rng: np.random.Generator,
+        group: CaseGroup,
+        options: Any,
+        layout: CaseLayout,
+        number: int,
     ) -> Case | None:
         """Return None if the operator, or its bundle, does not take this shape."""
         signature = self._signature
@@ -166,7 +171,7 @@ class Cases:
         return replace(case, differenced=case.differenced and small and finite)
 
     def _inputs(
-        self, rng: np.random.Generator, group: CaseGroup, options: Any, layout: Layout
+        self, rng: np.random.Generator, group: CaseGroup, options: Any, layout: CaseLayout
     ) -> Any:
         inputs = make_inputs(
             self._declared, rng, layout.shape, group.dtype, group.extra, options, layout.others

@@ -42,11 +42,15 @@ class RefusedError(InvalidArgumentError):
     """A call that the operator must refuse: for an index, a size or a `te.require`."""
 
 
-def oracle_for(declared: Declared[...]) -> "Formulas | Unscheduled":
-    return Unscheduled(declared) if isinstance(declared, UserOperator) else Formulas(declared)
+def oracle_for(declared: Declared[...]) -> "ReferenceOracle | InterpretedOracle":
+    return (
+        InterpretedOracle(declared)
+        if isinstance(declared, UserOperator)
+        else ReferenceOracle(declared)
+    )
 
 
-class Formulas:
+class ReferenceOracle:
     """A built-in's `reference`, with the terms that its value and its gradients are the sums of."""
 
     def __init__(self, declared: Declared[...]) -> None:
@@ -80,7 +84,7 @@ class Formulas:
         return Case(inputs, options, upstream, value, gradients, differenced=True)
 
 
-class Unscheduled:
+class InterpretedOracle:
     """A user's declaration, interpreted. Its `reference`, if it has one, gives the value."""
 
     def __init__(self, declared: Declared[...]) -> None:

@@ -1,4 +1,4 @@
-"""`check_operator` itself."""
+"""`check_operator`: runs an operator's suite of checks from Python."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

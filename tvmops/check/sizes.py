@@ -49,7 +49,7 @@ Sizes = dict[str, Shape]  # The real axes behind each named one.
 
 
 @dataclass(frozen=True)
-class Layout:
+class CaseLayout:
     """The arguments of `make_inputs` that give the shapes, and the class axis if there is one."""
 
     shape: Shape
@@ -61,12 +61,14 @@ class Layout:
         return any(0 in real for real in (self.shape, *self.others.values()))
 
 
-def layouts(signature: Signature, settle: Callable[[Sizes], Sizes | None]) -> Iterator[Layout]:
+def layouts(signature: Signature, settle: Callable[[Sizes], Sizes | None]) -> Iterator[CaseLayout]:
     """Yield the shapes for an operator. `settle` moves named axes to sizes that suit it, if any."""
     rest = signature.inputs[1:]
     if signature.broadcasts:
         pairs = _BROADCASTS if rest else dict.fromkeys((shape, ()) for shape, _ in _BROADCASTS)
-        yield from (Layout(shape, {spec.name: other for spec in rest}) for shape, other in pairs)
+        yield from (
+            CaseLayout(shape, {spec.name: other for spec in rest}) for shape, other in pairs
+        )
         return
     wanted = [_named(signature, *three) for three in _SIZES]
     usual = _named(signature, *_BESIDE_LONG)
@@ -74,14 +76,14 @@ def layouts(signature: Signature, settle: Callable[[Sizes], Sizes | None]) -> It
     wanted += [usual | {axis: (length,)} for axis in minor for length in _LONG]
     yield from (layout_of(signature, sizes) for sizes in map(settle, wanted) if sizes is not None)
     if signature.has_axis:
-        yield from (Layout(shape, axis=axis) for shape, axis in _STRIDED)
+        yield from (CaseLayout(shape, axis=axis) for shape, axis in _STRIDED)
 
 
-def layout_of(signature: Signature, sizes: Sizes) -> Layout:
+def layout_of(signature: Signature, sizes: Sizes) -> CaseLayout:
     first = signature.inputs[0]
     shape = tuple(size for axis in first.axes for size in sizes[axis])
     others = {axis.lstrip("*"): real for axis, real in sizes.items() if axis not in first.axes}
-    return Layout(shape, others, -1 if signature.has_axis else None)
+    return CaseLayout(shape, others, -1 if signature.has_axis else None)
 
 
 def _named(signature: Signature, rows: Shape, columns: int, other: int) -> Sizes:

@@ -10,7 +10,7 @@ from tvmops.check.cases import Cases
 from tvmops.check.gradients.run import check_grad
 from tvmops.check.higher import check_derivatives
 from tvmops.check.on_gpu import OnGpu
-from tvmops.check.sizes import Layout
+from tvmops.check.sizes import CaseLayout
 from tvmops.check.stored import StoredCases
 from tvmops.check.unrounded import Unrounded
 from tvmops.errors import Error, GradientError, InvalidArgumentError, MismatchError, NoGradientError
@@ -26,7 +26,7 @@ DIRECTIONS = 4
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GroupOutcome:
     """A group's worst error, as a share of the error allowed, where it was, and what failed.
 
     `shapes` are the inputs' in each call with something to compare, without repeats. `differences`
@@ -61,7 +61,7 @@ class Suite:
         gpu: Gpu | None = None,
         seed: int = 0,
         settings: Mapping[str, Any] | None = None,
-        shapes: Sequence[Layout] = (),
+        shapes: Sequence[CaseLayout] = (),
     ) -> None:
         self.name, self._seed = operator.__name__, seed
         self._operator, self._gpu = operator, gpu
@@ -78,7 +78,7 @@ class Suite:
                 + f". To include them, run `{command}`."
             )
 
-    def run(self, group: CaseGroup) -> Outcome:
+    def run(self, group: CaseGroup) -> GroupOutcome:
         calls, differences = 0, 0
         differentiable: set[str] = set()
         wanted = {"value"}
@@ -121,7 +121,9 @@ class Suite:
         failures += [mismatch] if mismatch else []
         failures += self._higher(smooth) if smooth and not failures else []
         failures += self._tuned(group.dtype, case.options)
-        return Outcome(calls, tuple(shapes), *max(worst.values()), differences, tuple(failures))
+        return GroupOutcome(
+            calls, tuple(shapes), *max(worst.values()), differences, tuple(failures)
+        )
 
     def _shares(self, group: CaseGroup, case: Case) -> dict[str, float]:
         shares, every = compare.one_pass(self._placed, case), tuple(case.gradients)
@@ -211,7 +213,7 @@ def _is_double(group: CaseGroup) -> bool:
 
 
 def _cases(
-    operator: Operator[...], seed: int, settings: Mapping[str, Any], shapes: Sequence[Layout]
+    operator: Operator[...], seed: int, settings: Mapping[str, Any], shapes: Sequence[CaseLayout]
 ) -> Cases | StoredCases:
     declared = declaration_of(operator)
     if not isinstance(operator, BundledOperator):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvmops.check.nearby import nearby
-from tvmops.check.oracles import Arrays, RefusedError, Unscheduled
+from tvmops.check.oracles import Arrays, InterpretedOracle, RefusedError
 from tvmops.check.samples import real_axes
-from tvmops.check.sizes import Layout, Sizes, halved, layout_of
+from tvmops.check.sizes import CaseLayout, Sizes, halved, layout_of
 from tvmops.errors import InvalidArgumentError
 from tvmops.runtime.variant import Variant
 
@@ -18,10 +18,10 @@ MOST_ASKED = 1 << 25  # Points, for a shape that the user gives. Each takes some
 
 
 @dataclass
-class Search:
+class SizeSearch:
     """The search for one variant and its options. `inputs` makes arrays of some sizes."""
 
-    oracle: Unscheduled
+    oracle: InterpretedOracle
     variant: Variant
     options: Mapping[str, Any]
     inputs: Callable[[Sizes], Arrays]
@@ -38,7 +38,7 @@ class Search:
                 self.left_out.append(str(error))
             return None
 
-    def completed(self, layout: Layout) -> Layout:
+    def completed(self, layout: CaseLayout) -> CaseLayout:
         """Return a shape that the user gave, with valid sizes for the axes that it leaves open."""
         signature = self.oracle.signature
         first = signature.inputs[0]

@@ -1,4 +1,4 @@
-"""`tvmops bench`."""
+"""`tvmops bench`: times operators beside their peers."""
 
 import sys
 from collections.abc import Sequence

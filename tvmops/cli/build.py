@@ -1,4 +1,4 @@
-"""`tvmops build`."""
+"""`tvmops build`: compiles operators into a bundle."""
 
 import sys
 import time

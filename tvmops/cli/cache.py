@@ -1,4 +1,4 @@
-"""`tvmops cache`."""
+"""`tvmops cache`: empties the cache of kernels."""
 
 import typer
 

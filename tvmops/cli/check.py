@@ -1,4 +1,4 @@
-"""`tvmops check`."""
+"""`tvmops check`: compares kernels' values and gradients with their references."""
 
 import math
 import shlex
@@ -9,8 +9,8 @@ import typer
 from tvmops.bench.shapes import read_shape
 from tvmops.check.case import CaseGroup
 from tvmops.check.emulator import Emulator
-from tvmops.check.sizes import Layout
-from tvmops.check.suite import Outcome, Suite
+from tvmops.check.sizes import CaseLayout
+from tvmops.check.suite import GroupOutcome, Suite
 from tvmops.cli import selection
 from tvmops.cli.output import print_json, print_table, progress
 from tvmops.codegen.toolchain import import_tvm
@@ -62,7 +62,7 @@ def check(
         signature = operator._signature
         axis = own.get("axis", -1) if signature.has_axis else -1
         texts = selection.shapes(operator, shapes, operators, axis)
-        asked = [Layout(*read_shape(signature, text, axis)) for text in texts]
+        asked = [CaseLayout(*read_shape(signature, text, axis)) for text in texts]
         suites.append(Suite(operator, gpu, seed, own, asked))
     work = [(suite, group) for suite in suites for group in suite.groups]
     results = []
@@ -95,7 +95,7 @@ def check(
     raise typer.Exit(0 if passed == len(results) else 1)
 
 
-def _print(results: list[tuple[str, CaseGroup, Outcome]], suites: list[Suite]) -> None:
+def _print(results: list[tuple[str, CaseGroup, GroupOutcome]], suites: list[Suite]) -> None:
     print_table(
         ("operator", "type", "with", "calls", "shapes", "error / limit", "differences", "result"),
         (
@@ -119,7 +119,7 @@ def _print(results: list[tuple[str, CaseGroup, Outcome]], suites: list[Suite]) -
             print(failure)
 
 
-def _record(name: str, group: CaseGroup, outcome: Outcome) -> dict[str, Any]:
+def _record(name: str, group: CaseGroup, outcome: GroupOutcome) -> dict[str, Any]:
     return {
         "operator": name,
         "dtype": group.dtype,

@@ -1,4 +1,4 @@
-"""`tvmops export`."""
+"""`tvmops export`: compiles operators into a library for C and TVM."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""`tvmops info`."""
+"""`tvmops info`: describes this installation, or a tracker's servers."""
 
 import platform
 import shlex

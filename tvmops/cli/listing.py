@@ -1,4 +1,4 @@
-"""`tvmops list`."""
+"""`tvmops list`: the operators, with their signatures and gradients."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ from tvmops.schedules.choice import Choice
 from tvmops.schedules.rows import as_rows
 
 
-class Plan:
+class PlanListing:
     """`scalars` are the call's sizes and options, by their kernel arguments' names."""
 
     def __init__(self, function: Function, scalars: Mapping[str, Any]) -> None:

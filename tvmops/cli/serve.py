@@ -1,4 +1,4 @@
-"""`tvmops serve`."""
+"""`tvmops serve`: offers this host's processor or GPU to tuning jobs."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`tvmops show`."""
+"""`tvmops show`: prints a kernel at one stage of compiling."""
 
 from dataclasses import replace
 from enum import StrEnum
@@ -21,7 +21,7 @@ from tvmops.runtime.variant import plain_variant
 from tvmops.tune.subjects import call_of
 
 
-class Stage(StrEnum):
+class View(StrEnum):
     plan = "plan"
     te = "te"
     passes = "passes"
@@ -43,12 +43,12 @@ def show(
         ),
     ] = "native",
     stage: Annotated[
-        Stage,
+        View,
         typer.Option(
             help="The formulas and their plan, the declaration's loops, the formulas after each "
             "pass, the rules and their loops, or the code."
         ),
-    ] = Stage.plan,
+    ] = View.plan,
     dtype: Annotated[
         str, typer.Option("--dtype", metavar="T", help="The first input's type.")
     ] = "float32",
@@ -98,9 +98,9 @@ def show(
         )
     job = Job(operator, replace(variant, tuning=record.tuning) if record else variant, level)
     import_tvm(without_torch=True)
-    from tvmops.cli import listings
+    from tvmops.cli import kernel_text
 
-    comment = "//" if job.is_cuda and stage is Stage.source else "#"
+    comment = "//" if job.is_cuda and stage is View.source else "#"
     print(f"{comment} {name} for {job.level}: {job.variant}")
     print(f"{comment} It uses {_words(record) if record else 'the default schedule'}.")
     for other in [] if shape else lookup.in_use(signature.name, operator._identity, level, folders):
@@ -113,11 +113,11 @@ def show(
                 print(f"{comment} Record {old.name} is stale: the declaration has changed since.")
     print(
         {
-            Stage.plan: lambda job: listings.summary(job, scalars),
-            Stage.passes: lambda job: listings.after_passes(operator, job),
-            Stage.te: lambda job: listings.declared(operator, job.variant),
-            Stage.schedule: listings.scheduled,
-            Stage.source: listings.assembly,
+            View.plan: lambda job: kernel_text.summary(job, scalars),
+            View.passes: lambda job: kernel_text.after_passes(operator, job),
+            View.te: lambda job: kernel_text.declared(operator, job.variant),
+            View.schedule: kernel_text.scheduled,
+            View.source: kernel_text.assembly,
         }[stage](job)
     )
 

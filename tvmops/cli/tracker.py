@@ -1,4 +1,4 @@
-"""`tvmops tracker`."""
+"""`tvmops tracker`: the directory in which tuning jobs find servers."""
 
 from tvmops.cli import listening
 from tvmops.tune import rpc

@@ -1,4 +1,4 @@
-"""`tvmops tune`."""
+"""`tvmops tune`: searches for faster schedules, and logs those that win."""
 
 import functools
 import math

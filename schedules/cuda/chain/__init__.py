@@ -17,9 +17,9 @@ from tvmops.schedules.choice import Schedule
 from tvmops.schedules.cuda.chain import consumers, tables
 from tvmops.schedules.cuda.chain.blocking import Blocking, blocking
 from tvmops.schedules.cuda.chain.masks import Tiles
-from tvmops.schedules.cuda.chain.pairs import Pairs
-from tvmops.schedules.cuda.chain.passes import SLABS, Pass, passes
-from tvmops.schedules.cuda.chain.pipeline import Asynchronous, Careful, Layout, Pipeline
+from tvmops.schedules.cuda.chain.pairs import BlockPairs
+from tvmops.schedules.cuda.chain.passes import SLABS, ChainPass, passes
+from tvmops.schedules.cuda.chain.pipeline import Asynchronous, Careful, Pipeline, SharedLayout
 from tvmops.schedules.cuda.chain.tile_map import TileMap
 from tvmops.schedules.cuda.chain.totals import Parts, Totals
 from tvmops.schedules.cuda.emitter import OWN, CudaEmitter, on_host, small
@@ -33,12 +33,12 @@ def schedule(half: str | None, nest: Nest, knobs: Mapping[str, int]) -> Schedule
     return Schedule(TRUE, [step for p in passes(chain(nest), half) for step in _launches(p, knobs)])
 
 
-def _launches(p: Pass, knobs: Mapping[str, int]) -> Iterator[Launch]:
+def _launches(p: ChainPass, knobs: Mapping[str, int]) -> Iterator[Launch]:
     b = blocking(p, knobs)
     parts, taken = Parts.of(p, b.parts), FALSE
     left_over = Buffer("@left_over", BOOL, (b.tasks,), temporary=True, scratch=True)
 
-    def quick(layout: Layout, emit: CudaEmitter, number: Node) -> None:
+    def quick(layout: SharedLayout, emit: CudaEmitter, number: Node) -> None:
         spoilt = Variable(emit, ~p.copyable)
         with emit.when(p.copyable):
             found = _Task(emit, layout.p, layout.b, parts, careful=False).run(number)
@@ -46,23 +46,23 @@ def _launches(p: Pass, knobs: Mapping[str, int]) -> Iterator[Launch]:
         with emit.when(OWN.equals(0)):
             emit.store(Store(left_over, (number,), spoilt.get()))
 
-    def careful(layout: Layout, emit: CudaEmitter, number: Node) -> None:
+    def careful(layout: SharedLayout, emit: CudaEmitter, number: Node) -> None:
         with emit.when(TRUE if p.copyable is FALSE else load(left_over, (number,))):
             _Task(emit, layout.p, layout.b, parts, careful=True).run(number)
 
-    def launch(body: Callable[..., None], layout: Layout, runs: Node) -> Launch:
+    def launch(body: Callable[..., None], layout: SharedLayout, runs: Node) -> Launch:
         tasks, threads = select(runs, b.tasks, 0), layout.b.threads
         return Launch(tasks, const(threads), partial(body, layout), layout.bytes, threads)
 
     if p.copyable is not FALSE:
         # Narrow heads get kernels with no loop over chunks, whose tensor cores wait for less.
         for own in map(p.quick, range(1, SLABS + 1) if p.on_tensor_cores else ()):
-            layout = Layout(own, b.fitted(own, one_chunk=True))
+            layout = SharedLayout(own, b.fitted(own, one_chunk=True))
             yield launch(quick, layout, (fits := own.is_one_chunk & layout.resident) & ~taken)
             taken |= fits
         own = p.halved().quick() if len(p.wide) > 1 else p.quick()
-        yield launch(quick, Layout(own, b.fitted(own)), ~taken)
-    yield launch(careful, Layout(own := p.halved(), b.fitted(own, careful=True)), TRUE)
+        yield launch(quick, SharedLayout(own, b.fitted(own)), ~taken)
+    yield launch(careful, SharedLayout(own := p.halved(), b.fitted(own, careful=True)), TRUE)
     if not p.scatter:
         yield parts.launch()
 
@@ -70,7 +70,7 @@ def _launches(p: Pass, knobs: Mapping[str, int]) -> Iterator[Launch]:
 @dataclass(frozen=True)
 class _Task:
     emit: CudaEmitter
-    p: Pass
+    p: ChainPass
     b: Blocking
     parts: Parts
     careful: bool
@@ -89,7 +89,7 @@ class _Task:
             spoilt.set(totals.finish(self._enter(number, small(0))) | spoilt.get())
         return spoilt.get()
 
-    def _enter(self, task: Node, turn: Node) -> Pairs:
+    def _enter(self, task: Node, turn: Node) -> BlockPairs:
         """Go to a point of the batch, and a block."""
         emit, p, b, axes = self.emit, self.p, self.b, self.p.c.pairs
         emit.forget()
@@ -104,12 +104,14 @@ class _Task:
         # Under a causal mask the last queries have the most work, so they go first.
         block = block if p.c.consumers[0].adds or p.swapped else on_host(b.apart[-1]) - 1 - block
         rows = Run.of([axes.outer]).span(block, b.rows)
-        return Pairs(emit, p, b, rows, 2 * Layout(p, b).slot)
+        return BlockPairs(emit, p, b, rows, 2 * SharedLayout(p, b).slot)
 
-    def _block(self, pairs: Pairs, totals: Totals, part: Node, spoilt: Variable) -> None:
+    def _block(self, pairs: BlockPairs, totals: Totals, part: Node, spoilt: Variable) -> None:
         emit, b = self.emit, self.b
         tiles = Tiles(emit, self.p.c, b, pairs.rows, part)
-        pipeline = (Careful if self.careful else Asynchronous)(emit, Layout(self.p, b), pairs.rows)
+        pipeline = (Careful if self.careful else Asynchronous)(
+            emit, SharedLayout(self.p, b), pairs.rows
+        )
         current = Variable(emit, tiles.live_from(tiles.first))
         pipeline.begin(tiles.span(current.get()))
         with emit.repeat(lambda: current.get() < tiles.end):
@@ -121,7 +123,7 @@ class _Task:
 
     def _tile(
         self,
-        pairs: Pairs,
+        pairs: BlockPairs,
         totals: Totals,
         tiles: Tiles,
         pipeline: Pipeline,
@@ -144,7 +146,7 @@ class _Task:
     def _table(
         self,
         leaf: Node,
-        pairs: Pairs,
+        pairs: BlockPairs,
         pipeline: Pipeline,
         both: tuple[Span, Span],
         spoilt: Variable,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tvmops.ir.graph import Node, ceil_div, const, maximum, minimum, select, times
 from tvmops.runtime.dtypes import item_size
-from tvmops.schedules.cuda.chain.passes import Pass, Product
+from tvmops.schedules.cuda.chain.passes import ChainPass, Product
 from tvmops.schedules.cuda.emitter import WARP
 from tvmops.schedules.cuda.schedule import ENOUGH_BLOCKS
 from tvmops.schedules.cuda.tiles.fragments import SIDE
@@ -49,7 +49,7 @@ class Blocking:
         count = maximum(ceil_div(product.along.extent, product.chunk), 1)
         return const(1) if self.one_chunk else count
 
-    def fitted(self, p: Pass, one_chunk: bool = False, careful: bool = False) -> "Blocking":
+    def fitted(self, p: ChainPass, one_chunk: bool = False, careful: bool = False) -> "Blocking":
         """Return it for one kernel. Its `columns` stay, where they decide the bits."""
         strip, columns, copies = self.strip, self.columns, 1 + careful
         light = one_chunk and p.cost <= _LIGHT_MAP and not p.along(p.c.pairs.inner)
@@ -64,7 +64,7 @@ class Blocking:
         return replace(self, strip=strip, columns=columns, one_chunk=one_chunk, tight=tight)
 
 
-def blocking(p: Pass, knobs: Mapping[str, int]) -> Blocking:
+def blocking(p: ChainPass, knobs: Mapping[str, int]) -> Blocking:
     """On tensor cores the defaults are FlashAttention-2's: 128 by 64, with 4 warps or else 8."""
     rows, columns = (128, 64) if p.on_tensor_cores else (64, 32)
     rows, columns = SIDE if p.scatter else knobs.get("rows", rows), knobs.get("columns", columns)
@@ -87,7 +87,7 @@ def blocking(p: Pass, knobs: Mapping[str, int]) -> Blocking:
     return Blocking(rows, strip, columns, registers, apart, in_turn, parts, each)
 
 
-def _registers(p: Pass, strip: int, columns: int, copies: int) -> int:
+def _registers(p: ChainPass, strip: int, columns: int, copies: int) -> int:
     """A careful kernel keeps two `copies`, tables and weights. Register tiles need operands."""
     tiles = 0
     for leaf, table in p.tables.items():

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tvmops.ir.graph import Node, cast, loads
 from tvmops.runtime.dtypes import BOOL, item_size
 from tvmops.schedules.cuda.chain.blocking import Blocking
-from tvmops.schedules.cuda.chain.passes import Pass
+from tvmops.schedules.cuda.chain.passes import ChainPass
 from tvmops.schedules.cuda.emitter import OWN, OWN_WARP, SMALL, CudaEmitter, Registers
 from tvmops.schedules.cuda.tiles.fragments import QUAD, column_of, row_of
 from tvmops.schedules.cuda.tiles.spans import Span
@@ -19,14 +19,16 @@ def _held_as(node: Node) -> str:
     return SMALL if node.dtype == BOOL else node.dtype
 
 
-def column_bytes(p: Pass, b: Blocking) -> int:
+def column_bytes(p: ChainPass, b: Blocking) -> int:
     return b.columns * sum(item_size(_held_as(node)) for node in p.along(p.c.pairs.inner))
 
 
-class Pairs:
+class BlockPairs:
     """A block's `rows`. The columns' values start at `place` in shared memory."""
 
-    def __init__(self, emit: CudaEmitter, p: Pass, b: Blocking, rows: Span, place: int) -> None:
+    def __init__(
+        self, emit: CudaEmitter, p: ChainPass, b: Blocking, rows: Span, place: int
+    ) -> None:
         self._emit, self._b, self.batch, self.rows = emit, b, p.c.pairs.batch, rows
         self._of_rows: dict[Node, Registers] = {}
         held = {

@@ -17,7 +17,7 @@ from tvmops.passes.online import Corrections
 from tvmops.runtime.dtypes import item_size
 from tvmops.schedules.chain import TILE, Chain, Consumer
 from tvmops.schedules.cuda.tiles.factoring import Factored, factored
-from tvmops.schedules.cuda.tiles.panels import Source
+from tvmops.schedules.cuda.tiles.panels import PanelSource
 from tvmops.schedules.cuda.tiles.spans import Run
 from tvmops.schedules.cuda.tiles.units import (
     RegisterTiles,
@@ -42,8 +42,8 @@ class Product:
     along: Node
     unit: Unit
     f: Factored | None = None
-    inner: Source | None = None
-    outer: Source | None = None
+    inner: PanelSource | None = None
+    outer: PanelSource | None = None
     slabs: int = SLABS
 
     @property
@@ -55,7 +55,7 @@ class Product:
         return self.slabs * self.slab
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[PanelSource]:
         return [source for source in (self.inner, self.outer) if source]
 
     @property
@@ -67,7 +67,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ChainPass:
     """Consumers that reduce the inner axis and the same `summed` ones, or else one scatter."""
 
     c: Chain
@@ -133,7 +133,7 @@ class Pass:
         products = (*self.tables.values(), *self.wide.values())
         return ~either(product.along.extent > product.chunk for product in products)
 
-    def quick(self, slabs: int = SLABS) -> "Pass":
+    def quick(self, slabs: int = SLABS) -> "ChainPass":
         """Return it with chunks of so many slabs, and no guards that only keep 0 from NaN."""
         wide = {
             x: replace(p, slabs=min(slabs, p.slabs), f=p.f and p.f.unguarded)
@@ -142,7 +142,7 @@ class Pass:
         tables = {leaf: replace(p, slabs=slabs) for leaf, p in self.tables.items()}
         return replace(self, tables=tables, wide=wide)
 
-    def halved(self) -> "Pass":
+    def halved(self) -> "ChainPass":
         """Return it with half the sums in registers. Tensor cores give the same bits either way."""
         halved = {x: replace(p, slabs=1) for x, p in self.wide.items() if not p.unit.compensates}
         return replace(self, wide={**self.wide, **halved})
@@ -159,7 +159,7 @@ class Pass:
         return apart, [select(self.in_turn(axis), count, 1) for axis, count in both]
 
 
-def passes(c: Chain, half: str | None) -> Iterator[Pass]:
+def passes(c: Chain, half: str | None) -> Iterator[ChainPass]:
     alike: dict[frozenset[Node], list[Consumer]] = defaultdict(list)
     for consumer in c.consumers:
         alike[frozenset(parts_of(consumer.total)[1])].append(consumer)
@@ -173,7 +173,7 @@ def passes(c: Chain, half: str | None) -> Iterator[Pass]:
             tables = {leaf: table for leaf, table in c.tables.items() if leaf in used}
             own = Chain(pairs, tables, tuple(consumers), online, c.counts)
             products = {leaf: _table(table, own, half) for leaf, table in tables.items()}
-            yield Pass(
+            yield ChainPass(
                 own,
                 summed,
                 products,
@@ -197,7 +197,9 @@ def _table(table: Node, c: Chain, half: str | None) -> Product:
         return Product(along, RegisterTiles(table.dtype))
     f = factored(term, pair[:1], pair[1:], [along])
     values = dict(zip(pair, (f.left, f.right), strict=True))
-    inner, outer = (Source(values[a], Run.of([a]), Run.of([along])) for a in c.pairs.axes[:-3:-1])
+    inner, outer = (
+        PanelSource(values[a], Run.of([a]), Run.of([along])) for a in c.pairs.axes[:-3:-1]
+    )
     return Product(along, unit_for(half, f.left, f.right), f, inner, outer)
 
 
@@ -207,5 +209,5 @@ def _weighted(consumer: Consumer, width: Node, half: str | None) -> Product:
     if not is_matrix_product(consumer.total, outer, width):
         return Product(width, RegisterTiles(consumer.total.dtype), slabs=slabs)
     f = factored(consumer.term, [outer], [width])
-    right = Source(f.right, Run.of([width]), Run.of([inner]))
+    right = PanelSource(f.right, Run.of([width]), Run.of([inner]))
     return Product(width, unit_for_weights(half, f.right), f, right, slabs=slabs)

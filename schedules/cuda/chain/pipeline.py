@@ -14,7 +14,7 @@ from tvmops.runtime.cuda.launches import SHARED_LIMIT
 from tvmops.runtime.dtypes import BOOL
 from tvmops.schedules.cuda.chain.blocking import Blocking
 from tvmops.schedules.cuda.chain.pairs import column_bytes
-from tvmops.schedules.cuda.chain.passes import SLAB_BYTES, Pass, Product
+from tvmops.schedules.cuda.chain.passes import SLAB_BYTES, ChainPass, Product
 from tvmops.schedules.cuda.emitter import OWN_WARP, CudaEmitter, Registers, on_host, small
 from tvmops.schedules.cuda.tiles.panels import Panel
 from tvmops.schedules.cuda.tiles.spans import Run, Span
@@ -22,10 +22,10 @@ from tvmops.schedules.emitter import Variable
 
 
 @dataclass(frozen=True)
-class Layout:
+class SharedLayout:
     """Shared memory has the slots, the columns' values, and then the outer operands' regions."""
 
-    p: Pass
+    p: ChainPass
     b: Blocking
 
     @property
@@ -61,7 +61,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Step:
+class ReadyChunk:
     """A chunk that is ready in `slot`. It is `spoilt` if it lacks a value that is not finite."""
 
     chunk: Node
@@ -70,7 +70,7 @@ class Step:
 
 
 class Pipeline(ABC):
-    def __init__(self, emit: CudaEmitter, layout: Layout, rows: Span) -> None:
+    def __init__(self, emit: CudaEmitter, layout: SharedLayout, rows: Span) -> None:
         self._emit, self._layout, self._rows = emit, layout, rows
         self._resident = TRUE if layout.b.one_chunk else on_host(layout.resident)
 
@@ -79,18 +79,18 @@ class Pipeline(ABC):
         self._emit.do("barrier")
         with self._emit.when(self._resident):
             for table in self._layout.tables:
-                self._bring(table, Step(small(0), small(0)), self._rows, self.outer)
+                self._bring(table, ReadyChunk(small(0), small(0)), self._rows, self.outer)
 
     @abstractmethod
     @contextmanager
     def steps(
         self, product: Product, tile: Span, following: Span, spoilt: Node = FALSE
-    ) -> Iterator[Step]:
+    ) -> Iterator[ReadyChunk]:
         """Repeat the body for each chunk of a product. Every thread of the block must come here."""
 
     @contextmanager
     def _slabs(
-        self, product: Product, step: Step, unrolled: bool = True
+        self, product: Product, step: ReadyChunk, unrolled: bool = True
     ) -> Iterator[tuple[Node, Span]]:
         """Repeat the body for a chunk's slabs, unless they are empty, and yield their features."""
         with self._emit.loop(small(product.slabs), unrolled=unrolled) as slab:
@@ -99,26 +99,26 @@ class Pipeline(ABC):
                 yield slab, features
 
     @contextmanager
-    def ready(self, product: Product, step: Step, unrolled: bool = True) -> Iterator[Node]:
+    def ready(self, product: Product, step: ReadyChunk, unrolled: bool = True) -> Iterator[Node]:
         """Repeat the body for the slabs that this warp multiplies: none, if it has no rows."""
         emit, busy = self._emit, OWN_WARP * self._layout.b.strip < self._rows.count
         with emit.when(busy), self._slabs(product, step, unrolled) as (slab, _):
             yield slab
 
-    def inner(self, product: Product, step: Step, slab: Node) -> Panel:
+    def inner(self, product: Product, step: ReadyChunk, slab: Node) -> Panel:
         assert product.inner
         points, terms = (self._layout.b.columns, product.slab)[:: 1 if product.outer else -1]
         panel = Panel(product.inner, product.unit.dtype, points, terms)
         return panel.moved(step.slot * self._layout.slot + slab * panel.bytes)
 
-    def outer(self, product: Product, step: Step, slab: Node) -> Panel:
+    def outer(self, product: Product, step: ReadyChunk, slab: Node) -> Panel:
         assert product.outer
         layout = self._layout
         panel = Panel(product.outer, product.unit.dtype, layout.b.rows, product.slab)
         region = select(self._resident, layout.tables.index(product), step.slot)
         return panel.moved(region * layout.region + slab * panel.bytes + layout.regions_start)
 
-    def _fetch(self, product: Product, step: Step, tile: Span) -> None:
+    def _fetch(self, product: Product, step: ReadyChunk, tile: Span) -> None:
         self._bring(product, step, tile, self.inner)
         if product.outer:
             with self._emit.when(~self._resident):
@@ -127,9 +127,9 @@ class Pipeline(ABC):
     def _bring(
         self,
         product: Product,
-        step: Step,
+        step: ReadyChunk,
         points: Span,
-        panel: Callable[[Product, Step, Node], Panel],
+        panel: Callable[[Product, ReadyChunk, Node], Panel],
     ) -> None:
         with self._slabs(product, step, isinstance(self, Asynchronous)) as (slab, features):
             spans = (points, features) if product.outer else (features, points)
@@ -146,12 +146,12 @@ class Asynchronous(Pipeline):
         self._slot = Variable(self._emit, small(0))
         with self._emit.when(first.count > 0):
             super().begin(first)
-            self._fetch(self._layout.p.piped[0], Step(small(0), small(0)), first)
+            self._fetch(self._layout.p.piped[0], ReadyChunk(small(0), small(0)), first)
 
     @contextmanager
     def steps(
         self, product: Product, tile: Span, following: Span, spoilt: Node = FALSE
-    ) -> Iterator[Step]:
+    ) -> Iterator[ReadyChunk]:
         emit, piped, count = self._emit, self._layout.p.piped, self._layout.b.chunks(product)
         later = piped[(piped.index(product) + 1) % len(piped)]
         its_tile = following if later is piped[0] else tile
@@ -163,11 +163,11 @@ class Asynchronous(Pipeline):
             emit.do("barrier")  # All have this chunk, and have done with the other slot.
             more = (count > 1) & (chunk + 1 < small(count))
             with emit.when(more):
-                self._fetch(product, Step(chunk + 1, 1 - slot), tile)
+                self._fetch(product, ReadyChunk(chunk + 1, 1 - slot), tile)
             with emit.when(~more & (its_tile.count > 0)):
-                self._fetch(later, Step(small(0), 1 - slot), its_tile)
+                self._fetch(later, ReadyChunk(small(0), 1 - slot), its_tile)
             self._slot.set(1 - slot)
-            yield Step(chunk, slot)
+            yield ReadyChunk(chunk, slot)
 
     def _fill(self, product: Product, panel: Panel, points: Span, terms: Span) -> None:
         panel.copy(self._emit, points, terms, self._layout.b.threads)
@@ -181,14 +181,14 @@ class Careful(Pipeline):
     @contextmanager
     def steps(
         self, product: Product, tile: Span, following: Span, spoilt: Node = FALSE
-    ) -> Iterator[Step]:
+    ) -> Iterator[ReadyChunk]:
         emit = self._emit
         with emit.rolled(small(self._layout.b.chunks(product))) as chunk:
             emit.forget(*self._layout.p.c.pairs.batch)
             self._spoilt = Variable(emit, spoilt)
             emit.do("barrier")
-            self._fetch(product, Step(chunk, small(0)), tile)
-            yield Step(chunk, small(0), emit.ask("any_thread", BOOL, self._spoilt.get()))
+            self._fetch(product, ReadyChunk(chunk, small(0)), tile)
+            yield ReadyChunk(chunk, small(0), emit.ask("any_thread", BOOL, self._spoilt.get()))
 
     def _fill(self, product: Product, panel: Panel, points: Span, terms: Span) -> None:
         panel.compute(

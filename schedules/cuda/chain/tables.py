@@ -6,7 +6,7 @@ from tvmops.ir.graph import Node, apply, cast, ceil_div, const, identity, minimu
 from tvmops.ir.operations import MONOIDS
 from tvmops.runtime.dtypes import INDEX
 from tvmops.schedules.cuda.chain.blocking import Blocking
-from tvmops.schedules.cuda.chain.pairs import Pairs
+from tvmops.schedules.cuda.chain.pairs import BlockPairs
 from tvmops.schedules.cuda.chain.passes import Product
 from tvmops.schedules.cuda.chain.pipeline import Pipeline
 from tvmops.schedules.cuda.emitter import OWN_WARP, CudaEmitter, Registers
@@ -40,7 +40,9 @@ def multiplied(
     return sums
 
 
-def mended(emit: CudaEmitter, product: Product, sums: Fragments, pairs: Pairs, tile: Span) -> None:
+def mended(
+    emit: CudaEmitter, product: Product, sums: Fragments, pairs: BlockPairs, tile: Span
+) -> None:
     def enter(index: Node) -> None:
         emit.forget(*pairs.batch)
         pairs.rows.enter_nearest(emit, pairs.offset(index // sums.slots))
@@ -52,7 +54,7 @@ def mended(emit: CudaEmitter, product: Product, sums: Fragments, pairs: Pairs, t
 
 
 def term_by_term(
-    emit: CudaEmitter, table: Node, b: Blocking, pairs: Pairs, tile: Span
+    emit: CudaEmitter, table: Node, b: Blocking, pairs: BlockPairs, tile: Span
 ) -> Fragments:
     """For a table with no two sides, such as distances."""
     (term, along), combine = table.args, MONOIDS[table.op].combine

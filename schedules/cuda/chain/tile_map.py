@@ -11,8 +11,8 @@ from tvmops.passes.online import finite
 from tvmops.schedules.chain import Consumer
 from tvmops.schedules.cuda.chain.blocking import Blocking
 from tvmops.schedules.cuda.chain.masks import Tiles
-from tvmops.schedules.cuda.chain.pairs import Pairs
-from tvmops.schedules.cuda.chain.passes import Pass
+from tvmops.schedules.cuda.chain.pairs import BlockPairs
+from tvmops.schedules.cuda.chain.passes import ChainPass
 from tvmops.schedules.cuda.chain.pipeline import finite_part
 from tvmops.schedules.cuda.chain.totals import Totals
 from tvmops.schedules.cuda.emitter import CudaEmitter, Registers
@@ -33,9 +33,9 @@ class TileMap:
     """`tables` has the sums of each table in the `tile`, before their factors."""
 
     emit: CudaEmitter
-    p: Pass
+    p: ChainPass
     b: Blocking
-    pairs: Pairs
+    pairs: BlockPairs
     totals: Totals
     tile: Span
     tables: Mapping[Node, Fragments]

@@ -23,8 +23,8 @@ from tvmops.ir.operations import MONOIDS
 from tvmops.passes.online import finite
 from tvmops.schedules.chain import Consumer
 from tvmops.schedules.cuda.chain.blocking import Blocking
-from tvmops.schedules.cuda.chain.pairs import Pairs
-from tvmops.schedules.cuda.chain.passes import Pass
+from tvmops.schedules.cuda.chain.pairs import BlockPairs
+from tvmops.schedules.cuda.chain.passes import ChainPass
 from tvmops.schedules.cuda.emitter import LANE, CudaEmitter, Registers, on_host, small
 from tvmops.schedules.cuda.schedule import Launch, each_point
 from tvmops.schedules.cuda.thread_group import over_lanes
@@ -34,7 +34,7 @@ from tvmops.schedules.emitter import Variable
 from tvmops.schedules.memory import address_of
 
 
-def running_type(p: Pass, total: Node) -> str:
+def running_type(p: ChainPass, total: Node) -> str:
     """Sums run in float64, so that their error does not grow, except beside tensor cores."""
     wide = total.op == "sum" and "float" in total.dtype and not p.on_tensor_cores
     return "float64" if wide else total.dtype
@@ -44,12 +44,12 @@ def running_type(p: Pass, total: Node) -> str:
 class Parts:
     """Each part's values, by consumer. Where there is only one part, they take no memory."""
 
-    p: Pass
+    p: ChainPass
     count: Node
     stores: Mapping[Consumer, Store]
 
     @staticmethod
-    def of(p: Pass, count: Node) -> "Parts":
+    def of(p: ChainPass, count: Node) -> "Parts":
         stores = {}
         for x in p.c.consumers if p.summed else ():
             axes = x.indices if x in p.wide else _kept(p)
@@ -111,12 +111,12 @@ class Parts:
         return known
 
 
-def _kept(p: Pass) -> tuple[Node, ...]:
+def _kept(p: ChainPass) -> tuple[Node, ...]:
     return tuple(own for own in p.c.pairs.axes if own not in p.summed)
 
 
 def _store(
-    emit: CudaEmitter, p: Pass, consumers: list[Consumer], values: Mapping[Node, Node]
+    emit: CudaEmitter, p: ChainPass, consumers: list[Consumer], values: Mapping[Node, Node]
 ) -> None:
     """A pass has all of a sum's terms, so it writes over the zeros that the CPU would add into."""
     for x in consumers:
@@ -131,7 +131,9 @@ class Totals:
     memory after each tile, and a rise of the peaks leaves the factors that it is `owed`.
     """
 
-    def __init__(self, emit: CudaEmitter, p: Pass, b: Blocking, parts: Parts, part: Node) -> None:
+    def __init__(
+        self, emit: CudaEmitter, p: ChainPass, b: Blocking, parts: Parts, part: Node
+    ) -> None:
         self._emit, self._p, self._b, self._parts, self._part = emit, p, b, parts, part
         rows = b.strip // 8
         self.narrow = {
@@ -174,7 +176,7 @@ class Totals:
                 self.narrow[total][row] = value
 
     @contextmanager
-    def at_hand(self, consumer: Consumer, pairs: Pairs, chunk: Node) -> Iterator[Span]:
+    def at_hand(self, consumer: Consumer, pairs: BlockPairs, chunk: Node) -> Iterator[Span]:
         """Have a chunk of a consumer's sums in registers, for a tile's terms. Yield its columns."""
         columns = self._columns(consumer, chunk)
         self._recall(consumer, pairs, columns)
@@ -193,7 +195,7 @@ class Totals:
     def chunks(self, consumer: Consumer) -> Node:
         return small(self._b.chunks(self._p.wide[consumer]))
 
-    def finish(self, pairs: Pairs) -> Node:
+    def finish(self, pairs: BlockPairs) -> Node:
         """Write all the values. Return the test that a unit may have spoilt one."""
         emit, p, whole = self._emit, self._p, on_host(self._parts.count.equals(1))
         spoilt = Variable(emit, ~TRUE)
@@ -226,7 +228,7 @@ class Totals:
         product = self._p.wide[consumer]
         return Run.of([product.along]).span(chunk, product.chunk)
 
-    def _recall(self, consumer: Consumer, pairs: Pairs, columns: Span) -> None:
+    def _recall(self, consumer: Consumer, pairs: BlockPairs, columns: Span) -> None:
         emit, sums, owed = self._emit, self.wide[consumer], self._owed.get(consumer)
         with emit.when(self._in_memory(consumer)):
             sums.reset()
@@ -238,7 +240,7 @@ class Totals:
 
     @contextmanager
     def _elements(
-        self, consumer: Consumer, pairs: Pairs, columns: Span
+        self, consumer: Consumer, pairs: BlockPairs, columns: Span
     ) -> Iterator[tuple[Node, Node]]:
         """Repeat the body for those of the thread's sums of a chunk that have a place in memory."""
         emit, sums = self._emit, self.wide[consumer]

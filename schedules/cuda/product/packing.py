@@ -20,7 +20,7 @@ from tvmops.runtime.dtypes import INDEX, item_size
 from tvmops.schedules.cuda.emitter import OWN, WARP, WORD_BYTES, CudaEmitter, on_host, small
 from tvmops.schedules.cuda.product.problem import Problem
 from tvmops.schedules.cuda.schedule import Launch
-from tvmops.schedules.cuda.tiles.panels import Source
+from tvmops.schedules.cuda.tiles.panels import PanelSource
 from tvmops.schedules.cuda.tiles.spans import Run, chunks
 from tvmops.schedules.cuda.tiles.units import Unit
 
@@ -28,7 +28,7 @@ _LINES = 8  # In a block. Each has a warp.
 _DEAR = OPERATIONS["exp"].cost
 
 
-def packed(p: Problem, unit: Unit, used: Node) -> tuple[list[Source], list[Launch]]:
+def packed(p: Problem, unit: Unit, used: Node) -> tuple[list[PanelSource], list[Launch]]:
     """Return the two sides or their copies, and the launches that make those if `used`."""
     sources, launches = [p.left, p.right], []
     for place, source in enumerate(sources):
@@ -42,7 +42,9 @@ def packed(p: Problem, unit: Unit, used: Node) -> tuple[list[Source], list[Launc
     return sources, launches
 
 
-def _copy(source: Source, batch: list[Node], unit: Unit, used: Node) -> tuple[Source, Launch]:
+def _copy(
+    source: PanelSource, batch: list[Node], unit: Unit, used: Node
+) -> tuple[PanelSource, Launch]:
     order, size = 1 if source.along_sum else -1, WORD_BYTES // item_size(unit.dtype)
     lines, along = (source.points, source.terms)[::order]
     shape = (
@@ -78,5 +80,5 @@ def _copy(source: Source, batch: list[Node], unit: Unit, used: Node) -> tuple[So
 
     flat = axes_of((lines.most, along.most), batch)
     points, terms = (Run.of([axis]) for axis in flat[::order])
-    copy = Source(load(buffer, (*batch, *flat), source.value.dtype), points, terms)
+    copy = PanelSource(load(buffer, (*batch, *flat), source.value.dtype), points, terms)
     return copy, Launch(times(counts), const(_LINES * WARP), task)

@@ -24,7 +24,7 @@ from tvmops.schedules.cuda.emitter import THREAD, CudaEmitter, Registers, on_hos
 from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.tiles.factoring import Factored, factored
 from tvmops.schedules.cuda.tiles.fragments import mend
-from tvmops.schedules.cuda.tiles.panels import Source
+from tvmops.schedules.cuda.tiles.panels import PanelSource
 from tvmops.schedules.cuda.tiles.spans import Run
 from tvmops.schedules.emitter import Variable
 from tvmops.schedules.taps import find_taps
@@ -38,8 +38,8 @@ class Problem:
 
     c: Contraction
     f: Factored
-    left: Source
-    right: Source
+    left: PanelSource
+    right: PanelSource
 
     @staticmethod
     def of(c: Contraction) -> "Problem":
@@ -53,7 +53,7 @@ class Problem:
             else Factored(one, c.term, TRUE, one, TRUE)
         )
         down, across, terms = (Run.of(axes, c.limits) for axes in (rows, columns, c.summed))
-        return Problem(c, f, Source(f.left, down, terms), Source(f.right, across, terms))
+        return Problem(c, f, PanelSource(f.left, down, terms), PanelSource(f.right, across, terms))
 
     @property
     def terms(self) -> Run:

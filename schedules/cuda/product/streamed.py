@@ -33,7 +33,7 @@ from tvmops.schedules.cuda.emitter import (
 from tvmops.schedules.cuda.product.problem import Parts, Problem
 from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.thread_group import over_lanes
-from tvmops.schedules.cuda.tiles.panels import Source
+from tvmops.schedules.cuda.tiles.panels import PanelSource
 from tvmops.schedules.cuda.tiles.spans import Span, chunks, streams
 from tvmops.schedules.emitter import Variable
 
@@ -46,7 +46,7 @@ _BYTES_IN_FLIGHT = 64  # A lane's: enough to hide the memory's latency.
 
 
 class Streamed:
-    def __init__(self, problem: Problem, few: Source, many: Source) -> None:
+    def __init__(self, problem: Problem, few: PanelSource, many: PanelSource) -> None:
         self._p, self._few, self._many = problem, few, many
         sizes = [item_size(read.data.dtype) for read in streams(many.value, many.along)]
         self._chunk = min(WORD_BYTES // min(sizes, default=4), _LONGEST_CHUNK)

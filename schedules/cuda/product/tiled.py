@@ -19,7 +19,7 @@ from tvmops.schedules.cuda.emitter import (
 from tvmops.schedules.cuda.product.problem import Parts, Problem
 from tvmops.schedules.cuda.schedule import Launch
 from tvmops.schedules.cuda.tiles.fragments import SIDE, Fragments, column_of, row_of
-from tvmops.schedules.cuda.tiles.panels import Panel, Source
+from tvmops.schedules.cuda.tiles.panels import Panel, PanelSource
 from tvmops.schedules.cuda.tiles.spans import Span
 from tvmops.schedules.cuda.tiles.units import Unit
 
@@ -65,7 +65,7 @@ class Tile:
 
 class Tiled:
     def __init__(
-        self, problem: Problem, unit: Unit, tile: Tile, copies: Sequence[Source] = ()
+        self, problem: Problem, unit: Unit, tile: Tile, copies: Sequence[PanelSource] = ()
     ) -> None:
         self._p, self._unit, self._tile = problem, unit, tile
         sides = list(

@@ -39,7 +39,7 @@ Place = tuple[Operand, Operand]  # A point, and a term.
 
 
 @dataclass(frozen=True)
-class Source:
+class PanelSource:
     """One side of a product: a value for each of its own `points`, and each of the `terms`."""
 
     value: Node
@@ -98,7 +98,7 @@ def _distance(buffer: Buffer, indices: tuple[Node, ...], lines: Run) -> Node | N
 class Panel:
     """A tile of a source in shared memory. Its lines run as the source's do, and are swizzled."""
 
-    source: Source
+    source: PanelSource
     dtype: str
     points: int
     terms: int

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.gradients.inputs import Input, is_float
+from tvmops.check.gradients.inputs import CheckedInput, is_float
 from tvmops.check.gradients.loss import Loss
-from tvmops.check.gradients.subject import Subject
+from tvmops.check.gradients.subject import CheckedFunction
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,9 @@ class Unusable:
     reason: str
 
 
-def analytic_gradients(subject: Subject, loss: Loss) -> dict[Input, np.ndarray | Unusable]:
+def analytic_gradients(
+    subject: CheckedFunction, loss: Loss
+) -> dict[CheckedInput, np.ndarray | Unusable]:
     found = {
         given: _flat(given, gradient)
         for given, gradient in zip(subject.inputs, loss.gradients(), strict=True)
@@ -32,7 +34,7 @@ def analytic_gradients(subject: Subject, loss: Loss) -> dict[Input, np.ndarray |
     return found
 
 
-def _flat(given: Input, gradient: Any) -> np.ndarray | Unusable:
+def _flat(given: CheckedInput, gradient: Any) -> np.ndarray | Unusable:
     if gradient is None:
         return Unusable(
             "Its gradient is missing. If it is meant to have none, leave it out with wrt."

@@ -5,12 +5,12 @@ import numpy as np
 from tvmops.check.gradients.analytic import analytic_gradients
 from tvmops.check.gradients.elements import check_element
 from tvmops.check.gradients.findings import Findings
-from tvmops.check.gradients.inputs import Input
+from tvmops.check.gradients.inputs import CheckedInput
 from tvmops.check.gradients.lines import LARGE, DirectionLine
 from tvmops.check.gradients.loss import DOMAIN_ERRORS, Loss
 from tvmops.check.gradients.report import Comparison
 from tvmops.check.gradients.settings import Settings
-from tvmops.check.gradients.subject import Subject
+from tvmops.check.gradients.subject import CheckedFunction
 from tvmops.check.gradients.verdict import Judge, Outcome, Verdict
 
 # How many steps the point moves to leave kinks and edges behind. The next coarser step clears them.
@@ -19,7 +19,11 @@ _SPOILED = (Outcome.KINK, Outcome.EDGE, Outcome.NOISE)
 
 
 def check_directions(
-    subject: Subject, loss: Loss, given: Input, gradient: np.ndarray, settings: Settings
+    subject: CheckedFunction,
+    loss: Loss,
+    given: CheckedInput,
+    gradient: np.ndarray,
+    settings: Settings,
 ) -> Findings:
     """One element at a kink or an edge spoils every direction, so then a nearby point is used."""
     rng = np.random.default_rng([settings.seed, given.position, 1])
@@ -46,7 +50,9 @@ def check_directions(
 
 
 class _Point:
-    def __init__(self, loss: Loss, given: Input, gradient: np.ndarray, settings: Settings) -> None:
+    def __init__(
+        self, loss: Loss, given: CheckedInput, gradient: np.ndarray, settings: Settings
+    ) -> None:
         self._loss, self._given, self._settings = loss, given, settings
         self._judge = Judge.of(settings, loss, gradient)
         self._count = settings.directions or 0

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from tvmops.check.gradients.findings import Findings
-from tvmops.check.gradients.inputs import Input
+from tvmops.check.gradients.inputs import CheckedInput
 from tvmops.check.gradients.lines import ElementLine, element_rungs
 from tvmops.check.gradients.loss import Loss
-from tvmops.check.gradients.progress import Progress
+from tvmops.check.gradients.progress import ProgressDisplay
 from tvmops.check.gradients.settings import Settings
 from tvmops.check.gradients.verdict import Judge, Outcome, Verdict
 
@@ -25,7 +25,11 @@ def check_element(
 
 
 def check_elements(
-    loss: Loss, given: Input, gradient: np.ndarray, settings: Settings, progress: Progress
+    loss: Loss,
+    given: CheckedInput,
+    gradient: np.ndarray,
+    settings: Settings,
+    progress: ProgressDisplay,
 ) -> Findings:
     span, judge = settings.span(gradient.size), Judge.of(settings, loss, gradient)
     flat, analytic = given.flat[span], gradient[span]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tvmops.check.gradients.inputs import Input
+from tvmops.check.gradients.inputs import CheckedInput
 from tvmops.check.gradients.loss import Loss
 from tvmops.check.gradients.report import Comparison, InputReport
 from tvmops.check.gradients.verdict import Outcome
@@ -33,7 +33,7 @@ class Findings:
     def count(self, *outcomes: Outcome) -> int:
         return int(np.isin(self.outcomes, outcomes).sum())
 
-    def entry(self, given: Input, loss: Loss) -> InputReport:
+    def entry(self, given: CheckedInput, loss: Loss) -> InputReport:
         checked, failed = self.count(Outcome.PASSED, Outcome.FAILED), self.count(Outcome.FAILED)
         among = np.flatnonzero(self.outcomes == (Outcome.FAILED if failed else Outcome.PASSED))
         analytic, numeric = self.analytic[among], self.numeric[among]

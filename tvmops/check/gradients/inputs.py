@@ -14,7 +14,7 @@ from tvmops.runtime.arrays import as_array, check_unmasked
 
 
 @dataclass(frozen=True, eq=False)
-class Input:
+class CheckedInput:
     """An argument. If it is differentiable, `value` is the check's own copy, which it moves."""
 
     name: str
@@ -43,7 +43,9 @@ def from_tensor(name: str, value: Any) -> Any:
     return backend_of("check_grad", tensor).numpy(tensor)
 
 
-def make_input(name: str, position: int, value: Any, *, differentiable: bool = True) -> Input:
+def make_input(
+    name: str, position: int, value: Any, *, differentiable: bool = True
+) -> CheckedInput:
     """Copy floating-point data to float64, and leave all else as it is."""
     check_unmasked("check_grad", name, value)
     if dlpack.is_needed_for(value):
@@ -52,20 +54,22 @@ def make_input(name: str, position: int, value: Any, *, differentiable: bool = T
         try:
             array = np.asarray(value)
         except ValueError:
-            return Input(name, position, value, "is not a rectangular array")
+            return CheckedInput(name, position, value, "is not a rectangular array")
         if not array.size:
-            return Input(name, position, value, "is empty")
+            return CheckedInput(name, position, value, "is empty")
     elif hasattr(value, "__array__"):
         array = as_array("check_grad", name, from_tensor(name, value))
     else:
-        return Input(name, position, value, f"is of type {type(value).__name__}")
+        return CheckedInput(name, position, value, f"is of type {type(value).__name__}")
     if not is_float(array):
-        return Input(name, position, value, f"is {array.dtype.name}")
+        return CheckedInput(name, position, value, f"is {array.dtype.name}")
     refusal = "" if differentiable else "is a constant of the operator"
-    return Input(name, position, np.array(array, np.float64, order="C"), refusal)
+    return CheckedInput(name, position, np.array(array, np.float64, order="C"), refusal)
 
 
-def select(inputs: Sequence[Input], wrt: Any, masks: Sequence[Sequence[Any]]) -> list[Input]:
+def select(
+    inputs: Sequence[CheckedInput], wrt: Any, masks: Sequence[Sequence[Any]]
+) -> list[CheckedInput]:
     """Return the inputs to check. `masks` are the lists that one boolean for each may refer to."""
     if wrt is None:
         chosen = [given for given in inputs if not given.refusal]
@@ -94,7 +98,7 @@ def select(inputs: Sequence[Input], wrt: Any, masks: Sequence[Sequence[Any]]) ->
     return chosen
 
 
-def _find(inputs: Sequence[Input], item: Any) -> Input:
+def _find(inputs: Sequence[CheckedInput], item: Any) -> CheckedInput:
     for given in inputs:
         if item == given.position if is_integer(item) else str(item) == given.name:
             return given

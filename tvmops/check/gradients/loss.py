@@ -7,7 +7,7 @@ import numpy as np
 
 from tvmops.check.gradients.inputs import is_float
 from tvmops.check.gradients.settings import Settings, invalid
-from tvmops.check.gradients.subject import Subject
+from tvmops.check.gradients.subject import CheckedFunction
 
 EPSILON = 2.0**-52
 
@@ -26,7 +26,7 @@ class Loss:
     An output that is not finite there has no differences, so its weight is 0.
     """
 
-    def __init__(self, subject: Subject, settings: Settings) -> None:
+    def __init__(self, subject: CheckedFunction, settings: Settings) -> None:
         self._subject = subject
         self._forward = subject.forward
         result = subject.forward()

@@ -12,7 +12,7 @@ LARGEST_BLOCK = 1024
 ADVICE = "For a check whose number of calls does not grow with the size, pass directions=8."
 
 
-class Progress:
+class ProgressDisplay:
     """Silent at first. Then a bar on a terminal, and plain lines in a pipe."""
 
     def __init__(self, total: int) -> None:

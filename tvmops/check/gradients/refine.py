@@ -24,7 +24,7 @@ NARROW_ROUNDING = 1e-6
 TRUNCATION_FREE = 1e-3
 
 
-class Estimate(NamedTuple):
+class SlopeEstimate(NamedTuple):
     slope: float
     error: float  # How far the true slope may be from it.
     bend: float  # By how much the slopes to the two sides differ.
@@ -45,7 +45,7 @@ def hidden_rounding(line: Line, moved: float) -> float:
     return HIDDEN_ROUNDING * max(1.0, line.size, moved)
 
 
-def refine(line: Line, step: float) -> Estimate | None:
+def refine(line: Line, step: float) -> SlopeEstimate | None:
     """Return None if too few steps stay in the function's domain."""
     rungs = _ladder(line, step)
     if len(rungs) < 3:
@@ -54,7 +54,7 @@ def refine(line: Line, step: float) -> Estimate | None:
     if _is_flat(line, rungs, still):
         reach = rungs[still - 1].step
         rounding = max(MARGIN * EPSILON * line.loss.typical, hidden_rounding(line, 0.0))
-        return Estimate(0.0, rounding / reach, 0.0, 0.0, reach)
+        return SlopeEstimate(0.0, rounding / reach, 0.0, 0.0, reach)
 
     limits = [extrapolate(fine, coarse) for fine, coarse in pairwise(rungs)]
     changes = [(abs(a[0] - b[0]), abs(a[1] - b[1])) for a, b in pairwise(limits)]
@@ -67,7 +67,7 @@ def refine(line: Line, step: float) -> Estimate | None:
         low, high = max(low, slope - error), min(high, slope + error)
         if low > high:
             break
-        estimates.append(Estimate(slope, error, abs(bend), 4 * (blur + bend_drift), rung.step))
+        estimates.append(SlopeEstimate(slope, error, abs(bend), 4 * (blur + bend_drift), rung.step))
     return min(estimates, key=lambda estimate: estimate.error)
 
 

@@ -1,4 +1,4 @@
-"""`check_grad` itself."""
+"""`check_grad`: compares a function's gradient with its finite differences."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -9,10 +9,10 @@ from tvmops.check.gradients.analytic import Unusable, analytic_gradients
 from tvmops.check.gradients.directions import check_directions
 from tvmops.check.gradients.elements import check_elements
 from tvmops.check.gradients.loss import Loss
-from tvmops.check.gradients.progress import Progress
+from tvmops.check.gradients.progress import ProgressDisplay
 from tvmops.check.gradients.report import GradientReport, InputReport
 from tvmops.check.gradients.settings import Settings, invalid
-from tvmops.check.gradients.subject import Subject, lacks_float64, make_subject
+from tvmops.check.gradients.subject import CheckedFunction, lacks_float64, make_subject
 from tvmops.check.gradients.verdict import Outcome
 from tvmops.errors import GradientError, UnavailableError
 
@@ -61,7 +61,7 @@ def check_grad(
     return report
 
 
-def _compare(subject: Subject, settings: Settings) -> dict[str, InputReport]:
+def _compare(subject: CheckedFunction, settings: Settings) -> dict[str, InputReport]:
     loss = Loss(subject, settings)
     gradients = analytic_gradients(subject, loss)
     loss.require_repeatable()
@@ -75,7 +75,7 @@ def _compare(subject: Subject, settings: Settings) -> dict[str, InputReport]:
             "to compare"
         )
     entries, drowned = {}, []
-    with Progress(sum(counts.values())) as progress:
+    with ProgressDisplay(sum(counts.values())) as progress:
         for given, gradient in gradients.items():
             if isinstance(gradient, Unusable):
                 count = settings.directions or max(counts[given], 1)

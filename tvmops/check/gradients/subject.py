@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.check.gradients.inputs import Input, from_tensor, is_float, make_input, select
+from tvmops.check.gradients.inputs import CheckedInput, from_tensor, is_float, make_input, select
 from tvmops.check.gradients.settings import invalid
-from tvmops.check.oracles import Unscheduled
+from tvmops.check.oracles import InterpretedOracle
 from tvmops.check.unrounded import Unrounded
 from tvmops.errors import UnavailableError
 from tvmops.frontend.declaration import UserOperator
@@ -21,16 +21,16 @@ from tvmops.runtime.differentiable import Differentiable, as_tuple
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedFunction:
     """A function of `inputs`, at whatever values they hold when it is called."""
 
     name: str
-    inputs: Sequence[Input]  # Those to check.
+    inputs: Sequence[CheckedInput]  # Those to check.
     forward: Callable[[], Any]
     backward: Callable[[Any], Sequence[Any]]  # From an upstream to a gradient, or None, for each.
 
 
-def make_subject(forward: Any, args: Any, kwargs: Any, backward: Any, wrt: Any) -> Subject:
+def make_subject(forward: Any, args: Any, kwargs: Any, backward: Any, wrt: Any) -> CheckedFunction:
     if not isinstance(args, tuple | list):
         raise invalid(
             f"args is of type {type(args).__name__}, but must be a tuple of the arguments. "
@@ -51,7 +51,7 @@ def make_subject(forward: Any, args: Any, kwargs: Any, backward: Any, wrt: Any) 
         if len(args) < 2 or not callable(args[0]):
             raise invalid("args for transform must be a function and then its arrays")
         operator = forward._operator(args[0], len(args) - 1)
-        function = Input("the function", -1, args[0], "is not an array")
+        function = CheckedInput("the function", -1, args[0], "is not an array")
         return _of_operator(operator, args[1:], kwargs, wrt, before=[function])
     raise invalid(
         f"{_name_of(forward)} is not a tvmops operator, so its gradient must be given as "
@@ -64,8 +64,8 @@ def _of_operator(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     wrt: Any,
-    before: Sequence[Input] = (),
-) -> Subject:
+    before: Sequence[CheckedInput] = (),
+) -> CheckedFunction:
     """An operator never changes its inputs, so each call reads the same arrays."""
     ours, keywords, inputs = list(args), dict(kwargs), []
     for position, spec in enumerate(operator._signature.inputs):
@@ -90,12 +90,12 @@ def _of_operator(
     if isinstance(operator, UserOperator) and not operator._signature.broadcasts:
         arrays = {given.name: given.value for given in inputs}
         options = {name: value for name, value in keywords.items() if name not in operator._names}
-        forward = Unscheduled(operator).holding_constant(arrays, options) or forward
+        forward = InterpretedOracle(operator).holding_constant(arrays, options) or forward
 
     def backward(upstream: Any) -> Sequence[Any]:
         return operator.value_and_grad(*ours, wrt=names, upstream=upstream, **keywords)[1]
 
-    return Subject(operator.__name__, chosen, forward, backward)
+    return CheckedFunction(operator.__name__, chosen, forward, backward)
 
 
 def _is_narrow(result: Any) -> bool:
@@ -111,7 +111,7 @@ def lacks_float64(error: UnavailableError) -> UnavailableError:
 
 def _of_functions(
     forward: Any, backward: Any, args: Sequence[Any], kwargs: Mapping[str, Any], wrt: Any
-) -> Subject:
+) -> CheckedFunction:
     """These may write to their arguments, so each call gets fresh copies."""
     names = _positional_names(forward, len(args))
     inputs = [make_input(names[position], position, value) for position, value in enumerate(args)]
@@ -154,7 +154,7 @@ def _of_functions(
         found += [None] * (len(args) - len(found))
         return [_copy(found[given.position]) for given in chosen]
 
-    return Subject(_name_of(forward), chosen, call_forward, call_backward)
+    return CheckedFunction(_name_of(forward), chosen, call_forward, call_backward)
 
 
 def _copy(value: Any) -> Any:

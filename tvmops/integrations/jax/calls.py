@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from tvmops.errors import InvalidArgumentError
-from tvmops.integrations.jax.primitives import Call
+from tvmops.integrations.jax.primitives import PrimitiveCall
 from tvmops.runtime.arguments import accept_untyped
 from tvmops.runtime.arrays import HOST, as_array
 from tvmops.runtime.differentiable import Arrays, Differentiable, Options, Wrt
@@ -81,7 +81,7 @@ def _operator(subject: Any, args: Args) -> Differentiable[...]:
     return subject[0]._operator(subject[1], len(args)) if isinstance(subject, tuple) else subject
 
 
-def _bound(subject: Any, args: Args, kwargs: Options) -> tuple[Call, Arrays]:
+def _bound(subject: Any, args: Args, kwargs: Options) -> tuple[PrimitiveCall, Arrays]:
     operator, options = _operator(subject, args), {n: v for n, v in kwargs.items() if n != "out"}
     values, name = operator._inputs(args, options), operator.__name__
     for traced in (n for n, value in options.items() if isinstance(value, jax.core.Tracer)):
@@ -106,4 +106,4 @@ def _bound(subject: Any, args: Args, kwargs: Options) -> tuple[Call, Arrays]:
 
     arrays = list(map(as_jax, operator._signature.inputs, values))
     options = check_options(operator._signature, options)
-    return Call(operator._as_one_kernel(), options, operator._fingerprint()), arrays
+    return PrimitiveCall(operator._as_one_kernel(), options, operator._fingerprint()), arrays

@@ -26,7 +26,7 @@ from tvmops.runtime.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class PrimitiveCall:
     """A primitive's parameter. It has the `gradients` of `wrt`, or else the value.
 
     The operands are those inputs, and then upstreams, that are `given`. Its `subject` is an
@@ -41,8 +41,8 @@ class Call:
     given: tuple[bool, ...] = ()
 
     @property
-    def base(self) -> "Call | None":
-        return self.subject if isinstance(self.subject, Call) else None
+    def base(self) -> "PrimitiveCall | None":
+        return self.subject if isinstance(self.subject, PrimitiveCall) else None
 
     @cached_property
     def operator(self) -> Any:
@@ -59,7 +59,7 @@ class Call:
         return subject, repr(self.options), self.wrt, self.given
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and self._key == other._key
+        return isinstance(other, PrimitiveCall) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -84,14 +84,16 @@ class Call:
         ]
         return primitive.bind(*given, call=call)
 
-    def along(self, arrays: Arrays, directions: Mapping[int, Any]) -> tuple["Call", Arrays]:
+    def along(
+        self, arrays: Arrays, directions: Mapping[int, Any]
+    ) -> tuple["PrimitiveCall", Arrays]:
         """Return the call of T, and its inputs."""
         inputs = self.operator._tangent_inputs(arrays, directions, jnp.zeros_like)
-        base = Call(self.subject, self.options, self.fingerprint)
+        base = PrimitiveCall(self.subject, self.options, self.fingerprint)
         return replace(base, subject=base), inputs
 
-    def mapped(self, batch: Batch) -> "Call":
-        return Call(batch.operator, batch.options, self.fingerprint)
+    def mapped(self, batch: Batch) -> "PrimitiveCall":
+        return PrimitiveCall(batch.operator, batch.options, self.fingerprint)
 
     def lowered(self, operands: Arrays, gpus: Sequence[Gpu] = ()) -> Arrays:
         self.operator._check_unchanged(self.fingerprint)
@@ -145,7 +147,7 @@ def _at_zero(items: Arrays) -> list[Any]:
     ]
 
 
-def _moved_inputs(call: Call, places: Positions) -> Positions | None:
+def _moved_inputs(call: PrimitiveCall, places: Positions) -> Positions | None:
     """Return the base's inputs whose tangents those are, if all are."""
     specs = call.base.signature.inputs if call.base else ()
     moved = [n for n, spec in enumerate(specs) if spec.differentiable]
@@ -157,24 +159,24 @@ def _zero(like: Any) -> Any:
     return ad.Zero(jax.typeof(like).to_tangent_aval())
 
 
-def _cotangents(call: Call, operands: Arrays, found: Mapping[int, Any]) -> list[Any]:
+def _cotangents(call: PrimitiveCall, operands: Arrays, found: Mapping[int, Any]) -> list[Any]:
     own = zip(call.joined([found.get(n) for n in range(len(call.given))]), operands, strict=True)
     return [None if x is None else x.astype(operand.aval.dtype) for x, operand in own]
 
 
-def _value_shapes(*operands: Any, call: Call) -> list[Any]:
+def _value_shapes(*operands: Any, call: PrimitiveCall) -> list[Any]:
     layouts, _ = call.layouts(call.split(operands)[0])
     return [_beside(operands[0], *layout) for layout in layouts]
 
 
-def _value_jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arrays]:
+def _value_jvp(operands: Arrays, tangents: Arrays, *, call: PrimitiveCall) -> tuple[Arrays, Arrays]:
     results = VALUE.bind(*operands, call=call)
     tangent, inputs = call.along(call.split(operands)[0], _present(call.split(tangents)[0]))
     moved = tangent.value(inputs)
     return results, [t if t.dtype.name in FLOATS else _zero(t) for t in moved]
 
 
-def _value_transpose(cotangents: Arrays, *operands: Any, call: Call) -> list[Any]:
+def _value_transpose(cotangents: Arrays, *operands: Any, call: PrimitiveCall) -> list[Any]:
     arrays, upstreams = (
         call.split(operands)[0],
         [None if type(u) is ad.Zero else u for u in cotangents],
@@ -188,24 +190,28 @@ def _value_transpose(cotangents: Arrays, *operands: Any, call: Call) -> list[Any
     return _cotangents(call, operands, dict(zip(wrt, found, strict=True)))
 
 
-def _batch(operands: Arrays, places: Arrays, call: Call) -> Batch:
+def _batch(operands: Arrays, places: Arrays, call: PrimitiveCall) -> Batch:
     size = next(x.shape[at] for x, at in zip(operands, places, strict=True) if at is not None)
     arrays, own = call.split(operands)[0], call.split(places)[0]
     return Batch(jnp, call.operator, call.options, arrays, own, size, call.wrt)
 
 
-def _value_vmap(operands: Arrays, places: Arrays, *, call: Call) -> tuple[Arrays, list[int]]:
+def _value_vmap(
+    operands: Arrays, places: Arrays, *, call: PrimitiveCall
+) -> tuple[Arrays, list[int]]:
     batch = _batch(operands, places, call)
     results = batch.results(call.mapped(batch).value(batch.inputs))
     return results, [0] * len(results)
 
 
-def _gradient_shapes(*operands: Any, call: Call) -> list[Any]:
+def _gradient_shapes(*operands: Any, call: PrimitiveCall) -> list[Any]:
     call.layouts(arrays := call.split(operands)[0])
     return [_beside(arrays[n], arrays[n].shape, arrays[n].dtype) for n in call.wrt]
 
 
-def _gradients_jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[Arrays, Arrays]:
+def _gradients_jvp(
+    operands: Arrays, tangents: Arrays, *, call: PrimitiveCall
+) -> tuple[Arrays, Arrays]:
     (arrays, upstreams), (of_arrays, of_upstreams) = call.split(operands), call.split(tangents)
     parts = []
     if moved := _present(of_upstreams):
@@ -218,7 +224,7 @@ def _gradients_jvp(operands: Arrays, tangents: Arrays, *, call: Call) -> tuple[A
     ]
 
 
-def _gradients_transpose(cotangents: Arrays, *operands: Any, call: Call) -> list[Any]:
+def _gradients_transpose(cotangents: Arrays, *operands: Any, call: PrimitiveCall) -> list[Any]:
     arrays, upstreams = call.split(operands)
     if not (directions := {call.wrt[n]: c for n, c in _present(cotangents).items()}):
         return [None] * len(operands)
@@ -235,18 +241,20 @@ def _gradients_transpose(cotangents: Arrays, *operands: Any, call: Call) -> list
     return _cotangents(call, operands, dict(zip(wrt, found, strict=True)))
 
 
-def _gradients_vmap(operands: Arrays, places: Arrays, *, call: Call) -> tuple[Arrays, list[int]]:
+def _gradients_vmap(
+    operands: Arrays, places: Arrays, *, call: PrimitiveCall
+) -> tuple[Arrays, list[int]]:
     batch = _batch(operands, places, call)
     upstreams = batch.upstreams(call.split(operands)[1], call.split(places)[1])
     found = call.mapped(batch).gradients(batch.inputs, upstreams, call.wrt)
     return list(map(batch.gradient, call.wrt, found)), [0] * len(found)
 
 
-def _on_the_cpu(*operands: Any, call: Call) -> Arrays:
+def _on_the_cpu(*operands: Any, call: PrimitiveCall) -> Arrays:
     return call.lowered(operands)
 
 
-def _on_cuda(*operands: Any, call: Call) -> Arrays:
+def _on_cuda(*operands: Any, call: PrimitiveCall) -> Arrays:
     return call.lowered(operands, local_gpus(call.signature.name))
 
 
@@ -254,7 +262,7 @@ def local_gpus(operator: str) -> list[Gpu]:
     return [find_gpu(operator, own.local_hardware_id) for own in jax.local_devices(backend="cuda")]
 
 
-def _elsewhere(context: Any, *operands: Any, call: Call) -> None:
+def _elsewhere(context: Any, *operands: Any, call: PrimitiveCall) -> None:
     raise UnavailableError(f"{call.operator.__name__}: it runs only on the CPU and on CUDA.")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvmops.errors import UnavailableError
 from tvmops.runtime.cuda.gpu import Code, Gpu, GpuError
-from tvmops.runtime.cuda.launchers import Launches, Loaded, interpreted, native
+from tvmops.runtime.cuda.launchers import Launches, LoadedVariant, interpreted, native
 from tvmops.runtime.cuda.launches import Description
 from tvmops.runtime.library import Run, from_memory
 from tvmops.runtime.variant import Variant
@@ -28,7 +28,7 @@ class CudaKernel:
 
     def __init__(self, module: bytes, symbol: str, variant: Variant, gpu: Gpu) -> None:
         self.variant, self._gpu = variant, gpu
-        self._plan: Callable[[Loaded, Mapping[str, float]], Launches] = interpreted
+        self._plan: Callable[[LoadedVariant, Mapping[str, float]], Launches] = interpreted
         with zipfile.ZipFile(io.BytesIO(module)) as archive:
             self.description = Description.from_json(archive.read(symbol + DESCRIPTION))
             files = (archive.read(symbol + suffix) for suffix in (SOURCE, BINARY))
@@ -37,12 +37,12 @@ class CudaKernel:
                 self._plan = functools.partial(native, from_memory(archive.read(LAUNCHER))[symbol])
 
     @functools.cached_property
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedVariant:
         gpu = self._gpu
         with gpu.active():
             kernels = gpu.load(self.code)
             taken = max(map(gpu.static_shared, kernels.values()), default=0)
-        return Loaded(gpu, self.variant, self.description, kernels, gpu.shared_limit - taken)
+        return LoadedVariant(gpu, self.variant, self.description, kernels, gpu.shared_limit - taken)
 
     @functools.cached_property
     def identity(self) -> str:

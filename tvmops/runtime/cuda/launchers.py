@@ -19,7 +19,7 @@ _Launch = ctypes.CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, c_void_p, POINTER(POI
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedVariant:
     """A variant on a GPU. A launch of any of its `kernels` may ask for `room` in shared memory."""
 
     gpu: Gpu
@@ -42,7 +42,7 @@ class Launches:
     native: tuple[Any, ...] = ()
 
 
-def native(entry: Any, loaded: Loaded, scalars: Mapping[str, float]) -> Launches:
+def native(entry: Any, loaded: LoadedVariant, scalars: Mapping[str, float]) -> Launches:
     entry.argtypes, room = [c_char_p, c_char_p, c_void_p], loaded.room
     pack, needs = argument_packer(loaded.variant, scalars), (c_int64 * 2)()
     blank = {parameter.name: 0 for parameter in loaded.variant.parameters}
@@ -59,7 +59,7 @@ def native(entry: Any, loaded: Loaded, scalars: Mapping[str, float]) -> Launches
     return Launches(needs[0], needs[1], queue, (*addresses, room))
 
 
-def _launch_function(loaded: Loaded, failures: list[BaseException]) -> tuple[c_void_p, Any]:
+def _launch_function(loaded: LoadedVariant, failures: list[BaseException]) -> tuple[c_void_p, Any]:
     """Return what the launcher calls, and its kernels. An emulator's are numbered from 1."""
     names, handles = loaded.description.kernels, c_void_p * len(loaded.kernels)
     if isinstance(loaded.gpu, driver.RealGpu):
@@ -80,7 +80,7 @@ def _launch_function(loaded: Loaded, failures: list[BaseException]) -> tuple[c_v
     return ctypes.cast(_Launch(launch), c_void_p), handles(*range(1, len(names) + 1))
 
 
-def interpreted(loaded: Loaded, scalars: Mapping[str, float]) -> Launches:
+def interpreted(loaded: LoadedVariant, scalars: Mapping[str, float]) -> Launches:
     """For a module with no launcher that loads here: of format 1, or from another processor."""
     planned = loaded.description.for_sizes({**scalars, SHARED_LIMIT: loaded.room})
 

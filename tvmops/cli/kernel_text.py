@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import te
 
-from tvmops.cli.plan import Plan
+from tvmops.cli.plan import PlanListing
 from tvmops.codegen import cuda_codegen, llvm_codegen
 from tvmops.codegen.jobs import Job
 from tvmops.frontend.declaration import Declared
@@ -29,7 +29,7 @@ def summary(job: Job, scalars: Mapping[str, Any] | None) -> str:
     lines = formulas(function)
     if scalars is None:
         return "\n".join([*lines, "", "# For the plan of a call, add --shape."])
-    return "\n".join([*lines, "", *Plan(function, scalars).lines(_choices(job))])
+    return "\n".join([*lines, "", *PlanListing(function, scalars).lines(_choices(job))])
 
 
 def declared(operator: Declared[...], variant: Variant) -> str:
