@@ -9,10 +9,11 @@ import statistics
 
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch's best case. It reads this as it loads.
 
-import numpy as np
 import torch
 from gallery_sizes import LOOPING, RANDOM, SIZES, inputs_of, operator_of, twin_of
 from twins import Run
+
+from tvmops.bench.memory import settle_malloc
 
 
 def jax_step_of(operator, arrays):
@@ -68,7 +69,7 @@ def main():
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
     parser.add_argument("--plot")
     given, run = Run.parsed(parser, [entry.partition(":")[2] for entry in SIZES])
-    np.empty(31 << 20, np.uint8)  # Freeing it makes malloc keep memory, as in a long program.
+    settle_malloc()
     entries = {entry.partition(":")[2]: entry for entry in SIZES}
     results = {name: measured(run, entries[name], given.compile) for name in given.names or entries}
     for peer in "eager", "compiled":

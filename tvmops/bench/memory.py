@@ -10,7 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from tvmops.bench.task import Run, TimedCall
+from tvmops.runtime.arrays import FRESH_PAGES_FROM, HUGE_PAGE
 
 # Linux counts resident pages to within some hundred kilobytes, which would swamp a smaller input.
 SMALLEST_INPUT = 2**24
@@ -42,6 +45,15 @@ def peak_added(call: Callable[[], T]) -> tuple[int, T]:
     before = recorded_bytes("VmHWM")
     returned = call()
     return recorded_bytes("VmHWM") - before, returned
+
+
+def settle_malloc() -> None:
+    """Have malloc keep as much freed memory as it does in a long program.
+
+    It keeps twice the largest block that it has freed, up to a limit. Below that, whether a
+    contender's results get fresh pages at each call is luck.
+    """
+    np.empty(FRESH_PAGES_FROM - HUGE_PAGE // 2, np.uint8)
 
 
 def release_free_pages() -> None:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvmops.bench.contenders import COPY, OURS, Contender
-from tvmops.bench.memory import extra_share
+from tvmops.bench.memory import extra_share, settle_malloc
 from tvmops.bench.task import Task, TimedCall
 from tvmops.child import answer_requests
 from tvmops.errors import Error, UnsupportedError
-from tvmops.runtime.arrays import FRESH_PAGES_FROM, HUGE_PAGE
 from tvmops.timing import median_seconds
 
 MEMORY = "memory"
@@ -28,9 +27,7 @@ class Absent:
 def serve() -> None:
     """Answer a contender's task with results, seconds with a time, and `MEMORY` with a share."""
     call: TimedCall | None = None
-    # malloc keeps twice the largest block that it has freed, up to a limit. A long program is at
-    # that limit. Below it, whether a contender's results get fresh pages at each call is luck.
-    np.empty(FRESH_PAGES_FROM - HUGE_PAGE // 2, np.uint8)
+    settle_malloc()
 
     def answer(request: tuple[Contender, Task] | float | str) -> object:
         nonlocal call
