@@ -45,9 +45,9 @@ def test_json_reports_times_ratios_and_absent_peers(monkeypatch, capsys):
 
 def test_no_column_is_empty(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "PEERS", (MISSING,))
-    bench(LOSS, shapes=["6x7"])
+    bench(LOSS, shapes=["128x10"])  # Its target is over a peer that does not run.
     tables, _, notes = capsys.readouterr().out.partition("missing: not installed")
-    assert "-" not in tables.split() and "6x7" in tables and "tvmops" in tables
+    assert "-" not in tables.split() and "128x10" in tables and "tvmops" in tables
     for heading in "missing", "fastest peer", "speed-up", "memory", "target", "THP":
         assert heading not in tables + notes
 

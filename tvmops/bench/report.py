@@ -11,7 +11,6 @@ from tvmops.bench.workloads import describe
 Table = tuple[list[str], list[list[str]]]  # The headings, and the rows.
 
 WORK_WIDTH = 26  # So that the summary fits in 100 columns.
-_VERDICTS = {True: " met", False: " missed", None: ""}
 _METHODS = {
     "cpu": "Times are medians of whole calls, with their allocation.",
     "cuda": "Times are medians of whole calls, between CUDA events, with inputs that are not in the"
@@ -29,6 +28,7 @@ def summary(results: Sequence[Result]) -> Table:
             rows += [[]] * bool(rows) + [["", result.operator]]
             operator = result.operator
         memory = "-" if result.extra_memory is None else f"{result.extra_memory:.0%}"
+        judged = [goal for goal in result.goals if goal.met is not None]
         rows.append(
             [
                 str(number),
@@ -37,7 +37,7 @@ def summary(results: Sequence[Result]) -> Table:
                 *(f"{x:.2f}x" if x else "-" for x in (result.speedup, result.over_copy)),
                 f"{result.gflops:.3g}" if result.gflops else "-",
                 memory,
-                "\n".join(goal.name + _VERDICTS[goal.met] for goal in result.goals) or "-",
+                "\n".join(f"{g.name} {'met' if g.met else 'missed'}" for g in judged) or "-",
             ]
         )
     ratios = ["speed-up", "vs\ncopy", "GFLOP/s", "extra\nmemory"]
