@@ -1,20 +1,17 @@
 """Runs inside a contender's process: makes its call ready, and times it on request."""
 
-import gc
 import importlib.util
 import pkgutil
-import statistics
-import time
 from dataclasses import dataclass
 
 import numpy as np
 
 from tvmops.bench.contenders import COPY, OURS, Contender
-from tvmops.bench.memory import extra_share
+from tvmops.bench.memory import extra_share, settle_malloc
 from tvmops.bench.task import Task, TimedCall
 from tvmops.child import answer_requests
 from tvmops.errors import Error, UnsupportedError
-from tvmops.runtime.arrays import FRESH_PAGES_FROM, HUGE_PAGE
+from tvmops.timing import median_seconds
 
 MEMORY = "memory"
 
@@ -30,9 +27,7 @@ class Absent:
 def serve() -> None:
     """Answer a contender's task with results, seconds with a time, and `MEMORY` with a share."""
     call: TimedCall | None = None
-    # malloc keeps twice the largest block that it has freed, up to a limit. A long program is at
-    # that limit. Below it, whether a contender's results get fresh pages at each call is luck.
-    np.empty(FRESH_PAGES_FROM - HUGE_PAGE // 2, np.uint8)
+    settle_malloc()
 
     def answer(request: tuple[Contender, Task] | float | str) -> object:
         nonlocal call
@@ -43,7 +38,7 @@ def serve() -> None:
         assert call
         if isinstance(request, str):
             return extra_share(call)
-        return call.timer(request) if call.timer else median_seconds(call, request)
+        return call.timer(request) if call.timer else median_seconds(call.run, request)
 
     answer_requests(answer)
 
@@ -70,18 +65,3 @@ def _prepare(
 def failure(error: Exception) -> Absent:
     summary = str(error).strip().partition("\n")[0]
     return Absent(f"failed: {type(error).__name__}: {summary}", failed=True)
-
-
-def median_seconds(call: TimedCall, duration: float) -> float:
-    """Make a warm call, then timed ones for `duration`. Each includes freeing its results."""
-    run, clock = call.run, time.perf_counter
-    times: list[float] = []
-    gc.disable()
-    run()
-    deadline = clock() + duration
-    while not times or clock() < deadline:
-        start = clock()
-        run()
-        times.append(clock() - start)
-    gc.enable()
-    return statistics.median(times)
