@@ -1,4 +1,4 @@
-"""Fast, checked loss kernels, declared once in TVM tensor expressions."""
+"""Fast, checked kernels and gradients from formulas in TVM tensor expressions."""
 
 from tvmops.check.gradients.run import check_grad
 from tvmops.check.run import check_operator
@@ -20,11 +20,14 @@ from tvmops.ops import _products
 from tvmops.ops.attention import attention
 from tvmops.ops.clip import clip
 from tvmops.ops.cross_entropy_from_probs import cross_entropy_from_probs
+from tvmops.ops.gated_activation import gated_activation
 from tvmops.ops.label_smooth import label_smooth
 from tvmops.ops.linear_distillation import linear_distillation
 from tvmops.ops.linear_log_probs import linear_log_probs
 from tvmops.ops.log_softmax import log_softmax
 from tvmops.ops.prelu import prelu
+from tvmops.ops.rms_norm import rms_norm
+from tvmops.ops.rope import rope
 from tvmops.ops.scale import scale
 from tvmops.ops.softmax import softmax
 from tvmops.ops.softmax_with_cross_entropy import softmax_with_cross_entropy
@@ -52,6 +55,7 @@ __all__ = [
     "check_operator",
     "clip",
     "cross_entropy_from_probs",
+    "gated_activation",
     "get_num_threads",
     "label_smooth",
     "linear_cross_entropy",
@@ -61,6 +65,8 @@ __all__ = [
     "log_softmax",
     "operator",
     "prelu",
+    "rms_norm",
+    "rope",
     "scale",
     "set_num_threads",
     "softmax",
@@ -70,7 +76,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("te", "torch"):  # Each imports a large library, so it waits until it is asked for.
+    if name in ("te", "torch", "transformers"):  # Each imports a large library, so it waits.
         import importlib
 
         from tvmops.errors import MissingNameError

@@ -30,7 +30,7 @@ T = TypeVar("T")
 LOCK_SECONDS = 60  # After this, a process compiles what another is still compiling.
 _DIGEST_BYTES = 32
 _PACKAGE = Path(__file__).parents[1]
-_AROUND_KERNELS = {"check", "tune", "bench", "cli"}  # The packages that shape none.
+_AROUND_KERNELS = {"integrations", "check", "tune", "bench", "cli"}  # The packages that shape none.
 
 
 @functools.cache

@@ -1,7 +1,8 @@
-"""The matrix products of `linear_cross_entropy`, for bfloat16 on the CPU.
+"""Matrix products, for where the array library's fall short on the CPU.
 
-Array libraries round such a product's sums to bfloat16, or else use no matrix unit. Each of these
-takes the right operand first, since that one is always bfloat16, and adds `old` if it is given.
+Libraries round a bfloat16 product's sums, or else use no matrix unit, and PyTorch's leaves AMD's
+AVX-512 unused. Each of `KERNELS`, which `linear_cross_entropy` calls, takes the right operand
+first, since that one always has the inputs' type, and adds `old` if it is given.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 from tvmops.codegen.toolchain import te
 from tvmops.frontend.declaration import declare_traced
+from tvmops.ops._heads import logits_of
 from tvmops.ops._rows import Tensor, over
 
 
@@ -33,3 +35,10 @@ def product_of_columns(b: Tensor, a: Tensor, old: Tensor | None = None) -> Tenso
 
 
 KERNELS = product, product_of_rows, product_of_columns
+
+
+@declare_traced(x="*rows inputs", weight="outputs inputs", bias="outputs")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, for the layers of a patched model."""
+    total = logits_of(x, weight)
+    return total if bias is None else te.compute(total.shape, lambda r, c: total[r, c] + bias[c])

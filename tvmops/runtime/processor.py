@@ -26,6 +26,11 @@ def runnable_levels() -> tuple[str, ...]:
     return tuple(level for level, needs in X86_LEVELS.items() if lacking.isdisjoint(needs))
 
 
+def has_bfloat16() -> bool:
+    """Tell whether it multiplies bfloat16 numbers itself. Every processor with AMX does."""
+    return bool(__cpu_features__.get("AVX512BF16"))
+
+
 def portable_levels() -> tuple[str, ...]:
     """Return the levels that a portable bundle for this kind of processor holds."""
     baseline = runnable_levels()[-1]

@@ -1,6 +1,7 @@
 """PyTorch's matrix product, for `linear_cross_entropy`."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,17 @@ import torch
 
 from tvmops.runtime.backend import ArrayBackend
 from tvmops.runtime.linear.products import Products
+from tvmops.runtime.processor import model_name, runnable_levels
 
 # PyTorch's CPU library (MKL) is faster on such strips of the classes than on all at once.
 CLASSES_FOR_EACH_THREAD = 128
+
+
+@functools.cache
+def has_slow_blas() -> bool:
+    """MKL uses AVX-512 only on Intel's processors, so our float32 products beat it on AMD's."""
+    is_wide = runnable_levels()[0] == "x86-64-v4"
+    return is_wide and torch.backends.mkl.is_available() and "AMD" in model_name()
 
 
 class TorchProducts(Products):
@@ -23,6 +32,7 @@ class TorchProducts(Products):
         self.adds_in_place = operand.itemsize > 2 or torch.__version__ >= (2, 10)
         if backend.gpu is None:
             self.strip = CLASSES_FOR_EACH_THREAD * torch.get_num_threads()
+            self.is_slow = has_slow_blas()
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[None]:

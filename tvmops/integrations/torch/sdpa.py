@@ -36,7 +36,7 @@ def scaled_dot_product_attention(
     if type(attn_mask).__name__ == "CausalBias":  # It only describes a mask, and holds no values.
         attn_mask, is_causal = _described(attn_mask, query, is_causal)
     rank = max(array.ndim for array in arrays.values())
-    q, k, v = (_with_rank(_autocast(array), max(rank, 4)) for array in arrays.values())
+    q, k, v = (_with_rank(autocast(array), max(rank, 4)) for array in arrays.values())
     grouped = [x.shape[-3] for x in (k, v)] if enable_gqa else []
     try:
         *batch, heads = torch.broadcast_shapes(
@@ -86,7 +86,7 @@ def _flat(array: torch.Tensor, batch: list[int], may_be_one: bool = False) -> to
     return array.expand(*batch, *array.shape[-3:]).flatten(0, -4)
 
 
-def _autocast(array: torch.Tensor) -> torch.Tensor:
+def autocast(array: torch.Tensor) -> torch.Tensor:
     device = array.device.type
     narrows = not array.is_meta and torch.is_autocast_enabled(device)
     if narrows and array.is_floating_point() and array.dtype != torch.float64:

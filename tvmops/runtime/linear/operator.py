@@ -144,8 +144,9 @@ class LinearCrossEntropy(Differentiable[...]):
         layouts = tuple(None if array is None else backend.layout(array) for array in arrays)
         call = check(self._signature, layouts, options, wrt)
         products = products_for(backend, arrays[HIDDEN], arrays[MATRIX], call.real)
-        narrow = all(backend.layout(arrays[i])[1].name == "bfloat16" for i in (HIDDEN, MATRIX))
-        if self._kernels and narrow and backend.gpu is None:
+        types = {backend.layout(arrays[i])[1].name for i in (HIDDEN, MATRIX)}
+        better = types == {"bfloat16"} or (types == {"float32"} and products.is_slow)
+        if self._kernels and better and backend.gpu is None:
             return call, KernelProducts(products, self._kernels)
         return call, products
 

@@ -22,6 +22,7 @@ class Products:
 
     library: Any = np
     adds_in_place = False
+    is_slow = False  # Beside our own kernels.
     strip = sys.maxsize  # The most classes that one product should take.
 
     def __init__(self, backend: ArrayBackend, operand: np.dtype) -> None:

@@ -1,0 +1,126 @@
+"""Replaces attention, through the registry of attention functions in transformers."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from tvmops.integrations.torch.autograd import call
+from tvmops.integrations.torch.sdpa import autocast
+from tvmops.integrations.transformers.replacement import (
+    Declined,
+    Forward,
+    Module,
+    Replacement,
+    is_hooked,
+    own_forward,
+    takes,
+)
+from tvmops.integrations.transformers.rotary import globals_of
+from tvmops.ops.attention import attention
+
+_NAME = "tvmops"
+_UNDERSTOOD = ("dropout", "scaling", "is_causal", "softcap")
+
+
+def proposals(module: Module, *_: Any) -> list[Replacement]:
+    forward = own_forward(module)
+    read = globals_of(forward)
+    registry = next((v for v in read.values() if isinstance(v, AttentionInterface)), None)
+    if registry is None or not hasattr(module, "config"):
+        has_layers = any(hasattr(child, "weight") for child in module.children())
+        if has_layers and type(module).__name__.endswith("Attention"):
+            raise Declined("it does not use the attention interface of transformers")
+        return []
+    name = module.config._attn_implementation
+    former = {"sdpa": registry["sdpa"], "eager": read.get("eager_attention_forward")}.get(name)
+    if former is None or name in inspect.unwrap(forward).__code__.co_consts:
+        raise Declined(f"it has code of its own for {name} attention")
+    options = list(inspect.signature(former).parameters)[5:]  # After the module and its arrays.
+    unknown = {*options, "output_attentions", *["softcap"] * ("softcap" not in options)}
+    unknown -= {"kwargs", *(option for option in _UNDERSTOOD if option in options)}
+    return [Attention(name, former, tuple(sorted(unknown - {"is_causal"})))]
+
+
+@dataclass(frozen=True)
+class Attention(Replacement):
+    """The model still makes its masks for `former`, which also takes the calls that we leave."""
+
+    name: str
+    former: Forward
+    unknown: tuple[str, ...]  # The options that send a call to `former`.
+
+    def install(self, module: Module) -> None:
+        own = module.config
+        module.config = Config(own.shared if isinstance(own, Config) else own, self)
+
+
+class Config:
+    """The model's config as one layer sees it. Other models may share that, so it must not change."""
+
+    shared: Any
+    replacement: Attention
+
+    def __init__(self, shared: Any, replacement: Attention) -> None:
+        vars(self).update(shared=shared, replacement=replacement)
+
+    @property
+    def _attn_implementation(self) -> str:
+        chosen = self.shared._attn_implementation
+        return _NAME if chosen == self.replacement.name else chosen
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Copying asks for these before there is a `shared`.
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.shared, name, value)
+
+
+def _attend(
+    module: Module, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> tuple[Any, Any]:
+    """Dropout stays with PyTorch, since our kernel would drop other weights."""
+    own, mask = module.config.replacement, attention_mask
+    is_eager = own.name == "eager"
+    if (
+        not (module.training and torch.is_grad_enabled() and takes(query, key, value, mask))
+        or any(options.get(name) is not None and options[name] is not False for name in own.unknown)
+        or options.get("dropout")
+        or (is_eager and is_hooked(module))  # The hook may want the weights.
+        or not _fits(query, key, value, mask)
+    ):
+        return own.former(module, query, key, value, mask, **options)
+    causal = False
+    if mask is None and not is_eager and query.shape[2] > 1:
+        asked = options.get("is_causal")
+        causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
+    if mask is not None and mask.is_floating_point():
+        mask = _hiding(mask)
+    settings = {
+        "causal": causal,
+        "scale": options.get("scaling"),
+        "softcap": options.get("softcap"),
+    }
+    mixed = call(attention, (autocast(query), autocast(key), autocast(value), mask), settings)
+    return mixed.transpose(1, 2).contiguous(), None
+
+
+def _fits(query: Any, key: Any, value: Any, mask: Any) -> bool:
+    if not query.ndim == key.ndim == value.ndim == 4 or key.shape[:3] != value.shape[:3]:
+        return False
+    masks_all = mask is None or (mask.ndim == 4 and mask.shape[3] == key.shape[2])
+    return masks_all and query.shape[0] == key.shape[0]
+
+
+def _hiding(mask: Any) -> Any:
+    """Turn the lowest number into -inf, so that tiles are skipped, unless a row has nothing else."""
+    lowest = torch.finfo(mask.dtype).min
+    return mask.masked_fill((mask == lowest) & (mask.amax(3, keepdim=True) >= 0), -math.inf)
+
+
+AttentionInterface.register(_NAME, _attend)

@@ -1,0 +1,50 @@
+"""Replaces a linear layer's products, on a processor where ours are the faster."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from tvmops.integrations.torch.autograd import call
+from tvmops.integrations.torch.products import has_slow_blas
+from tvmops.integrations.transformers.replacement import (
+    Declined,
+    Forward,
+    Module,
+    Replacement,
+    own_forward,
+    takes,
+)
+from tvmops.ops._products import linear
+
+# Below these, calling and packing cost what the wider vectors gain.
+FEWEST_FEATURES = 128
+FEWEST_ROWS = 24
+
+
+def proposals(module: Module, *_: Any) -> list[Replacement]:
+    forward = own_forward(module)
+    if forward not in (torch.nn.Linear.forward, Conv1D.forward):
+        return []
+    if not has_slow_blas() or min(module.weight.shape) < FEWEST_FEATURES:
+        raise Declined("PyTorch's products are as fast, at this size on this processor")
+    return [Linear(transposed=forward is Conv1D.forward)]
+
+
+@dataclass(frozen=True)
+class Linear(Replacement):
+    transposed: bool
+
+    def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        weight, bias = module.weight, module.bias
+        if not (
+            len(args) == 1
+            and torch.is_grad_enabled()
+            and takes(args[0], weight, bias)
+            and args[0].dtype == weight.dtype == torch.float32
+            and not torch.is_autocast_enabled("cpu")
+            and args[0].numel() >= FEWEST_ROWS * args[0].shape[-1]
+        ):
+            return forward(module, *args, **kwargs)
+        return call(linear, (args[0], weight.T if self.transposed else weight, bias), {})

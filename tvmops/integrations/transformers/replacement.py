@@ -1,0 +1,80 @@
+"""How one module's computation is replaced, and when the replacement steps aside."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch.nn.modules import module as every_module
+
+Module = torch.nn.Module
+Forward = Callable[..., Any]
+_HOOKS_ON_RESULTS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Declined(Exception):
+    """A module looks like a part, but is left alone. The message says why."""
+
+
+class Replacement:
+    """Stands between a module and its class's `forward`, so that the module's hooks still run."""
+
+    scales: ClassVar[tuple[float, ...]] = (1.0,)  # Of the first input, to confirm it with.
+    needs_parent: ClassVar[bool] = False  # To confirm it, since the parent completes its work.
+
+    def install(self, module: Module) -> None:
+        """A subclass, unlike a method on the instance, survives copying and wrapping."""
+        if not hasattr(type(module), "_tvmops"):
+            module.__class__ = _subclass(type(module))
+        module._tvmops = self
+
+    def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call in training mode. `forward` is the class's own function."""
+        raise NotImplementedError
+
+
+def takes(*tensors: Any) -> bool:
+    """Tell whether our kernels should get these. No GPU has shown them to be as fast as its own."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return all(t is None or (type(t) in plain and t.is_cpu and not t.is_nested) for t in tensors)
+
+
+def is_recorded_eagerly() -> bool:
+    """Generation records nothing, and `torch.compile` fuses elementwise work by itself."""
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def is_hooked(module: Module) -> bool:
+    """Tell whether a hook would see the module's result."""
+    return any(
+        getattr(module, name) or getattr(every_module, f"_global{name}")
+        for name in _HOOKS_ON_RESULTS
+    )
+
+
+def own_forward(module: Module) -> Forward:
+    """Return the `forward` that a module's class had before any replacement."""
+    return getattr(module, "_unpatched", type(module)).forward
+
+
+@functools.cache
+def _subclass(base: Any) -> type:
+    @functools.wraps(base.forward)  # Trainer picks a data set's columns by this signature.
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._tvmops is None or not self.training:
+            return base.forward(self, *args, **kwargs)
+        return self._tvmops.run(self, base.forward, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (base,), self.__getstate__()
+
+    # torch.compile allows each code object only a few graphs.
+    forward.__code__ = forward.__code__.replace(co_name=f"{base.__name__}_forward")
+    # transformers looks classes up by these names.
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_tvmops": None, "_unpatched": base}
+    return type(base)(base.__name__, (base,), {"__doc__": base.__doc__, **names, **members})
+
+
+def _blank(base: type) -> Any:
+    return object.__new__(_subclass(base))
