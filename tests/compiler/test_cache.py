@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from losses import FULL_HARD
-from processes import NO_TVM, PACKAGE, SMALL_CALL, run_python
+from processes import NO_TORCH, NO_TVM, PACKAGE, SMALL_CALL, run_python
 
 import tvmops
 from tvmops import softmax_with_cross_entropy as loss
@@ -47,6 +47,11 @@ def folder(filled, tmp_path, monkeypatch):
 def package(tmp_path):
     ignore = shutil.ignore_patterns("__pycache__")
     return shutil.copytree(PACKAGE, tmp_path / "copy" / "tvmops", ignore=ignore)
+
+
+def test_tvm_loads_after_a_cached_kernel_whose_descriptor_an_empty_file_has_taken(folder):
+    empty_files = "import tempfile; files = [tempfile.TemporaryFile() for _ in range(9)]"
+    run_python(NO_TORCH, SMALL_CALL, empty_files, "import tvm")
 
 
 def test_new_sizes_and_scalars_compile_nothing(monkeypatch):

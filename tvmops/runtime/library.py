@@ -100,4 +100,10 @@ def _private_copy(code: bytes, digest: bytes) -> ctypes.CDLL:
         # The loader knows a library by its path, and a descriptor's number is soon used again.
         # So the path spells the digest, in steps that lead nowhere.
         steps = f"{int.from_bytes(digest):b}".replace("0", "/").replace("1", "./")
-        return ctypes.CDLL(f"/proc/self/fd/{steps}{file.fileno()}")
+        # A backtrace, as in TVM's import, opens the path again and crashes on an empty file.
+        # Through a folder's descriptor it is a dead end, whichever files have the numbers then.
+        folder = os.open("/proc/self/fd", os.O_PATH)
+        try:
+            return ctypes.CDLL(f"/proc/self/fd/{folder}/{steps}{file.fileno()}")
+        finally:
+            os.close(folder)
