@@ -7,6 +7,7 @@
 """
 
 import datetime
+import faulthandler
 import functools
 import inspect
 import multiprocessing
@@ -78,6 +79,7 @@ class Ranks:
 def _serve(pipe, rank, count, folder):
     import torch
 
+    faulthandler.enable()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.distributed.init_process_group(

@@ -1,5 +1,7 @@
 """What the operators on a linear head share."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,32 @@ def logits_of(hidden: Tensor, matrix: Tensor) -> Tensor:
     return te.compute((hidden.shape[0], matrix.shape[0]), logit, "logits")
 
 
+def scores_of(
+    logits: Tensor, bias: Tensor, temperature: Any, softcap: Any, kept: Callable[..., Tensor]
+) -> Tensor:
+    """`kept(r, value, otherwise)` gives the value in a row that counts."""
+
+    def score(r: Any, c: Any) -> Tensor:
+        value = logits[r, c] if bias is None else logits[r, c] + bias[c]
+        value = value if softcap is None else softcap * te.tanh(value / softcap)
+        return kept(r, value / temperature, -math.inf)
+
+    return te.compute(logits.shape, score, "scores")
+
+
 def log_probs_of(scores: Tensor) -> Tensor:
     gap = below_peak(scores)
     total = row_sum(scores, lambda r, c: te.exp(gap[r, c]), "total")
     return te.compute(scores.shape, lambda r, c: gap[r, c] - te.log(total[r]), "log_probs")
+
+
+def mean_log_prob(scores: Tensor, log_p: Tensor) -> Tensor:
+    """Return each row's entropy, negated. A class that is masked adds 0."""
+
+    def surprise(r: Any, c: Any) -> Tensor:
+        return te.if_then_else(scores[r, c] == -math.inf, 0, te.exp(log_p[r, c]) * log_p[r, c])
+
+    return row_sum(scores, surprise, "entropy")
 
 
 def exact_log_probs(scores: Any) -> Any:

@@ -1,6 +1,5 @@
 """The log-probability of each row's label under a linear head, and the row's entropy."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,16 @@ import numpy as np
 from tvmops.codegen.toolchain import te
 from tvmops.frontend.declaration import declare_traced, part
 from tvmops.frontend.workload import Workload
-from tvmops.ops._heads import POSITIVE, exact_log_probs, log_probs_of, logits_of, sizes
-from tvmops.ops._rows import Tensor, row_sum
+from tvmops.ops._heads import (
+    POSITIVE,
+    exact_log_probs,
+    log_probs_of,
+    logits_of,
+    mean_log_prob,
+    scores_of,
+    sizes,
+)
+from tvmops.ops._rows import Tensor
 
 
 @declare_traced(
@@ -35,22 +42,13 @@ def linear_log_probs(
     The logits are never stored. `softcap` bounds them by tanh, and then `temperature` divides them.
     A row whose label is `ignore_index` gives 0 for both. Results are float32 for 16-bit inputs.
     """
-    logits = logits_of(hidden, matrix)
 
     def kept(r: Any, value: Tensor, otherwise: float = 0) -> Tensor:
         return te.if_then_else(labels[r] != ignore_index, value, otherwise)
 
-    def score(r: Any, c: Any) -> Tensor:
-        value = logits[r, c] if bias is None else logits[r, c] + bias[c]
-        value = value if softcap is None else softcap * te.tanh(value / softcap)
-        return kept(r, value / temperature, -math.inf)
-
-    def surprise(r: Any, c: Any) -> Tensor:
-        return te.if_then_else(scores[r, c] == -math.inf, 0, te.exp(log_p[r, c]) * log_p[r, c])
-
-    scores = te.compute(logits.shape, score, "scores")
+    scores = scores_of(logits_of(hidden, matrix), bias, temperature, softcap, kept)
     log_p = log_probs_of(scores)
-    mean = row_sum(scores, surprise, "entropy")
+    mean = mean_log_prob(scores, log_p)
     return (
         te.unrounded(te.compute(labels.shape, lambda r: kept(r, log_p[r, labels[r]]))),
         te.unrounded(te.compute(labels.shape, lambda r: kept(r, -mean[r]))),

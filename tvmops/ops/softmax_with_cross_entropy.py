@@ -1,18 +1,17 @@
 """Softmax cross-entropy: its declaration and gradient, then its reference, samples and peers."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tvmops.codegen.toolchain import te, tirx
+from tvmops.codegen.toolchain import te
 from tvmops.errors import UnsupportedError
 from tvmops.frontend.declaration import declare, part
 from tvmops.frontend.workload import Workload
-from tvmops.ir.operations import MAX_SHIFTED
 from tvmops.ops._losses import LOSS, batch, is_hard, times, total
 from tvmops.ops._rows import LARGEST, Tensor, row_sum
+from tvmops.ops._softmax import cap_slope, softmax_of
 
 # Options stay far enough inside float32's range that their products and reciprocals do too.
 
@@ -54,7 +53,7 @@ def softmax_with_cross_entropy(
     by the number of rows for soft labels. `logits` and soft `labels` have gradients.
     """
     rows = batch(logits, labels, weight, ignore_index, reduction)
-    z = _softmax(logits, softcap)
+    z = softmax_of(logits, softcap)
     t = _target(logits, labels, weight, prior, label_smoothing)
     pull = row_sum(logits, lambda r, c: times(t.spread[r, c], z.gap[r, c]), "pull")
 
@@ -72,7 +71,7 @@ def softmax_with_cross_entropy(
 def _gradient(upstream: Tensor, logits: Tensor, labels: Tensor, **p: Any) -> dict[str, Tensor]:
     weight, smoothing, softcap = p["weight"], p["label_smoothing"], p["softcap"]
     rows = batch(logits, labels, weight, p["ignore_index"], p["reduction"])
-    z = _softmax(logits, softcap)
+    z = softmax_of(logits, softcap)
     t = _target(logits, labels, weight, p["prior"], smoothing)
 
     def d_logits(r: Tensor, c: Tensor) -> Tensor:
@@ -86,9 +85,8 @@ def _gradient(upstream: Tensor, logits: Tensor, labels: Tensor, **p: Any) -> dic
             hit = t.hit[r] / rows.divisor * upstream[r]
             pull = te.if_then_else(c == labels[r], pull + hit, pull)
         d_z = te.exp(z.gap[r, c]) * (upstream[r] * d_lse / z.total[r]) - pull
-        if softcap is not None:  # 1 - tanh**2, in a form that keeps its digits when it is small.
-            u = te.exp(te.abs(logits[r, c]) * (-2 / softcap))
-            d_z *= 4 * u / ((1 + u) * (1 + u))
+        if softcap is not None:
+            d_z *= cap_slope(logits[r, c], softcap)
         return rows.only_counted(r, d_z)
 
     def d_labels(r: Tensor, c: Tensor) -> Tensor:
@@ -99,43 +97,6 @@ def _gradient(upstream: Tensor, logits: Tensor, labels: Tensor, **p: Any) -> dic
         "logits": te.compute(logits.shape, d_logits, "d_logits"),
         "labels": te.compute(logits.shape, d_labels, "d_labels"),
     }
-
-
-@dataclass(frozen=True)
-class _Softmax:
-    gap: Tensor  # z less its row's maximum.
-    total: Tensor  # The sum of exp(gap).
-    log_total: Tensor
-    lse: Tensor
-
-
-def _softmax(x: Tensor, softcap: Tensor) -> _Softmax:
-    k = te.reduce_axis((0, x.shape[1]), "c")
-    peak = te.compute(x.shape[:1], lambda r: te.max(x[r, k], k), "peak")
-
-    def below_peak(r: Tensor, c: Tensor) -> Tensor:
-        if softcap is None:
-            return x[r, c] - peak[r]
-        # cap * (tanh(x / cap) - tanh(peak / cap)), as a product: the difference would round badly.
-        s = 2 / softcap
-        scale = 2 * softcap * te.sigmoid(peak[r] * s) / (te.exp(x[r, c] * s) + 1)
-        capped = scale * (te.exp((x[r, c] - peak[r]) * s) - 1)
-        return te.if_then_else(x[r, c] == -math.inf, x[r, c] - peak[r], capped)
-
-    gap = te.compute(x.shape, below_peak, "gap", tag=MAX_SHIFTED)
-    whole = row_sum(x, lambda r, c: te.exp(gap[r, c]), "whole")
-    rest = row_sum(x, lambda r, c: te.if_then_else(gap[r, c] == 0, 0, te.exp(gap[r, c])), "rest")
-
-    def log_whole(r: Tensor) -> Tensor:
-        # Where one class dominates, leaving out its exp(0) keeps the digits of a loss near 0.
-        return tirx.log1p(te.if_then_else(whole[r] < 1.5, rest[r], whole[r] - 1))
-
-    log_total = te.compute(peak.shape, log_whole, "log_total")
-
-    def lse(r: Tensor) -> Tensor:
-        return log_total[r] + (peak[r] if softcap is None else softcap * te.tanh(peak[r] / softcap))
-
-    return _Softmax(gap, whole, log_total, te.compute(peak.shape, lse, "lse"))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from torch.autograd import forward_ad
 
 from tvmops.errors import UnsupportedError
 from tvmops.integrations.torch import graphs
+from tvmops.integrations.torch.backends import is_dtensor
 from tvmops.integrations.torch.derivatives import Call, is_last_pass, is_transformed
-from tvmops.integrations.torch.numbers import as_tensor
+from tvmops.integrations.torch.numbers import as_tensor, numbers_in
 from tvmops.integrations.torch.outs import refuse_recorded
 from tvmops.integrations.torch.shortcuts import PLAIN, keep
 from tvmops.integrations.torch.tracers import is_recorded, is_watched
@@ -21,7 +22,7 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str,
     if is_transformed():
         return _transformed(operator, args, kwargs)
     if is_watched():
-        return graphs.call(operator, args, kwargs)
+        return _indirect(operator, args, kwargs)
     out = kwargs.pop("out", None)
     key, values = None, (*args, *kwargs.values())
     if isinstance(operator, Operator) and out is None:
@@ -41,11 +42,11 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: dict[str,
         if shortcut and (result := shortcut.call(values)) is not None:
             return result
     if graphs.has_wrapper(values):
-        return graphs.call(operator, args, kwargs | {"out": out})
+        return _indirect(operator, args, kwargs | {"out": out})
 
     keywords = tuple(kwargs)
     backend, arrays = operator._bind(args, kwargs)
-    if numbers := _numbers_in(kwargs):
+    if numbers := numbers_in(kwargs):
         kwargs, key = kwargs | numbers, None
     arrays = graphs.autocast(arrays, operator._autocast())
     tracked = (i for i, array in enumerate(arrays) if array is not None and array.requires_grad)
@@ -92,10 +93,15 @@ class Tvmops(torch.autograd.Function):
         return tuple(gradients)
 
 
-def _numbers_in(options: Options) -> Options:
-    """As in PyTorch's functions, a tensor may give an option."""
-    tensors = {name: v for name, v in options.items() if isinstance(v, torch.Tensor)}
-    return {name: v.item() for name, v in tensors.items() if not (v.ndim or v.requires_grad)}
+def _indirect(operator: Differentiable[...], args: tuple[Any, ...], kwargs: Options) -> Any:
+    """Make a call that is watched, or whose tensors only stand for their memory."""
+    if not any(map(is_dtensor, (*args, *kwargs.values()))):
+        return graphs.call(operator, args, kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_indirect)(operator, args, kwargs)
+    from tvmops.integrations.torch.sharded import calls
+
+    return calls.call(operator, args, kwargs)
 
 
 def _transformed(operator: Differentiable[...], args: tuple[Any, ...], kwargs: Options) -> Any:
@@ -121,7 +127,7 @@ def _transformed(operator: Differentiable[...], args: tuple[Any, ...], kwargs: O
         as_tensor(name, spec.name, v, spec.kind, first)
         for spec, v in zip(specs, values, strict=True)
     ]
-    options = kwargs | _numbers_in(kwargs)
+    options = kwargs | numbers_in(kwargs)
     return Call(operator, options, operator._fingerprint()).value(
         graphs.autocast(arrays, operator._autocast())
     )

@@ -40,6 +40,11 @@ def is_wrapper(tensor: Any) -> bool:
     return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
 
 
+def is_dtensor(value: Any) -> bool:
+    """Tell a DTensor without importing its package, which takes a second."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh")
+
+
 @functools.cache
 def numpy_dtype(dtype: Any) -> np.dtype | None:
     name = str(dtype).removeprefix("torch.")

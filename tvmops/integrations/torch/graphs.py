@@ -13,7 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tvmops.errors import UnsupportedError
-from tvmops.integrations.torch.backends import is_wrapper
+from tvmops.integrations.torch.backends import is_dtensor, is_wrapper
 from tvmops.integrations.torch.custom_ops import custom_ops, nothing, unlisted
 from tvmops.integrations.torch.numbers import as_tensor, guard_signs, op_options
 from tvmops.integrations.torch.outs import copy_into, refuse_recorded
@@ -28,6 +28,10 @@ _GUARDS_FUNCTIONS = torch.__version__ >= (2, 13)  # 2.8 does not, and those betw
 _UNFIT = (
     "transform: a graph cannot hold this function. With PyTorch 2.13 or later, use a plain one "
     "and pass what it captures as arrays, as in transform(lambda a, k: a * k, x, self.k)."
+)
+NO_DTENSOR = (
+    "an argument is a DTensor, which only a plain call of tvmops.linear_cross_entropy or "
+    "tvmops.linear_log_probs takes. Pass its to_local() or full_tensor()."
 )
 
 
@@ -103,6 +107,8 @@ def _arguments(subject: Subject, args: Args, kwargs: dict[str, Any], wrt: Any) -
     owner, fn = subject if isinstance(subject, tuple) else (subject, None)
     title, *facts, inputs, options = _describe(id(owner), fn, len(args), tuple(kwargs), wrt)
     given = (*args, *kwargs.values())
+    if any(map(is_dtensor, given)):
+        raise UnsupportedError(f"{title}: {NO_DTENSOR}")
     first = given[inputs[0][0]]
     if inputs[0][2] == "any":
         floats = [v for v in given if isinstance(v, torch.Tensor) and v.is_floating_point()]

@@ -40,6 +40,12 @@ def op_options(operator: str, options: tuple[Fields, ...], given: dict[str, Any]
     return [*values, *changing]
 
 
+def numbers_in(options: dict[str, Any]) -> dict[str, Any]:
+    """As in PyTorch's functions, a tensor may give an option."""
+    tensors = {name: v for name, v in options.items() if isinstance(v, torch.Tensor)}
+    return {name: v.item() for name, v in tensors.items() if not (v.ndim or v.requires_grad)}
+
+
 def as_tensor(operator: str, name: str, value: Any, kind: str, first: Any) -> Any:
     """Return a number or list that stands for an array as a tensor that suits `first`."""
     if value is None or isinstance(value, torch.Tensor):

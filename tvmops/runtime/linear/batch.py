@@ -9,7 +9,7 @@ import numpy as np
 from tvmops.runtime.differentiable import Arrays
 from tvmops.runtime.dtypes import INDEX
 from tvmops.runtime.linear.products import Products
-from tvmops.runtime.linear.signature import LABELS, WEIGHT, LinearCall, check_label_range
+from tvmops.runtime.linear.signature import LABELS, NAME, WEIGHT, LinearCall, check_label_range
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ def batch_of(products: Products, call: LinearCall, arrays: Arrays) -> Batch:
         call.options["ignore_index"],
     )
     if backend.gpu is None:
-        check_label_range(call, backend.numpy(arrays[LABELS]), backend.numpy(labels))
+        given = backend.numpy(arrays[LABELS])
+        check_label_range(NAME, call.classes, ignored, given, backend.numpy(labels))
     labels, scale = labels.reshape(count), 1.0
     if mean:
         counted = xp.clip(xp.sum(labels != ignored, dtype=xp.float64), 1, None)

@@ -9,7 +9,7 @@ import numpy as np
 from tvmops.errors import UnavailableError
 from tvmops.runtime.advice import without_conversion
 from tvmops.runtime.differentiable import Arrays, Positions
-from tvmops.runtime.linear.batch import batch_of
+from tvmops.runtime.linear.batch import Batch
 from tvmops.runtime.linear.products import Products
 from tvmops.runtime.linear.signature import BIAS, HIDDEN, LABELS, MATRIX, NAME, PRIOR, LinearCall
 from tvmops.runtime.operator import Operator
@@ -33,12 +33,12 @@ class ChunkedPass:
         loss: Operator[...],
         products: Products,
         call: LinearCall,
+        batch: Batch,
         arrays: Arrays,
         wrt: Positions,
     ) -> None:
         self._loss, self._products, self._call, self._arrays = loss, products, call, arrays
-        self._backend, self._wrt = products.backend, wrt
-        self._batch = batch_of(products, call, arrays)
+        self._backend, self._batch, self._wrt = products.backend, batch, wrt
         self._bias, prior = (
             None if arrays[i] is None else self._backend.readable(arrays[i], call.real)
             for i in (BIAS, PRIOR)
@@ -142,12 +142,13 @@ class ChunkedPass:
             return boost
         return boost / abs(weight).max().clamp(min=1)
 
+    def _default_budget(self, classes: int) -> int:
+        return max(CHUNK_BYTES, CHUNK_BYTES_FOR_EACH_WEIGHT * classes * self._call.features)
+
     def _sizes(self) -> tuple[int, int]:
         """Return the rows in a chunk and the classes in a tile."""
         call, products, size = self._call, self._products, self._call.real.itemsize
-        weights = call.classes * call.features
-        budget = call.options["chunk_bytes"]
-        budget = budget or max(CHUNK_BYTES, CHUNK_BYTES_FOR_EACH_WEIGHT * weights)
+        budget = call.options["chunk_bytes"] or self._default_budget(call.classes)
         tile = max(int(budget * TILE_SHARE) // max(call.features * size, 1), FEWEST_IN_A_TILE)
         if not (products.adds_in_place and products.takes(self._arrays[MATRIX])):
             budget -= 2 * min(tile, call.classes) * call.features * size

@@ -10,6 +10,7 @@ from tvmops.runtime.backend import ArrayBackend, Layout, Layouts
 from tvmops.runtime.cuda.gpu import Gpu
 from tvmops.runtime.derived import Step
 from tvmops.runtime.differentiable import Arrays, Backward, Differentiable, Options, Positions
+from tvmops.runtime.linear.batch import batch_of
 from tvmops.runtime.linear.chunks import ChunkedPass
 from tvmops.runtime.linear.products import KernelProducts, Kernels, Products, products_for
 from tvmops.runtime.linear.signature import HIDDEN, MATRIX, NAME, LinearCall, check, signature_for
@@ -88,7 +89,7 @@ class LinearCrossEntropy(Differentiable[...]):
         """Return the value, and the gradients for an upstream of ones, in the compute type."""
         call, products = self._prepare(backend, arrays, options, wrt)
         with products.quiet():
-            value, sums = ChunkedPass(self._loss, products, call, arrays, wrt).run(None)
+            value, sums = self._pass(products, call, arrays, wrt).run(None)
         return backend.result(value), sums
 
     def _value_and_grad(
@@ -109,7 +110,7 @@ class LinearCrossEntropy(Differentiable[...]):
             if call.result_shape:
                 # The upstream goes into the kernel, so that a scaled loss lifts float16 operands.
                 for_each_row, upstream = _for_each_row(backend, call, upstream), 1.0
-            value, sums = ChunkedPass(self._loss, products, call, arrays, wrt).run(for_each_row)
+            value, sums = self._pass(products, call, arrays, wrt).run(for_each_row)
             gradients = _finish(backend, arrays, wrt, sums, upstream)
         if out is not None:
             backend.deliver(own, gradients[0])
@@ -137,6 +138,12 @@ class LinearCrossEntropy(Differentiable[...]):
                 return _finish(backend, kept, wrt, ours, upstream)
 
         return value, (), backward
+
+    def _pass(
+        self, products: Products, call: LinearCall, arrays: Arrays, wrt: Positions
+    ) -> ChunkedPass:
+        batch = batch_of(products, call, arrays)
+        return ChunkedPass(self._loss, products, call, batch, arrays, wrt)
 
     def _prepare(
         self, backend: ArrayBackend, arrays: Arrays, options: Options, wrt: Positions

@@ -89,10 +89,11 @@ def check(signature: Signature, layouts: Layouts, given: dict[str, Any], wrt: Sh
     return LinearCall(rows, features, classes, types["labels"] == INDEX, real, options)
 
 
-def check_label_range(call: LinearCall, given: np.ndarray, labels: np.ndarray) -> None:
+def check_label_range(
+    operator: str, classes: int, ignore_index: int, given: np.ndarray, labels: np.ndarray
+) -> None:
     """Refuse a bad label before any work, and by its place in the whole batch."""
-    ignore_index = call.options["ignore_index"]
-    bad = np.flatnonzero(((labels < 0) | (labels >= call.classes)) & (labels != ignore_index))
+    bad = np.flatnonzero(((labels < 0) | (labels >= classes)) & (labels != ignore_index))
     if bad.size:
-        problem = bad_label("labels", given, int(bad[0]), "matrix", call.classes, ignore_index)
-        raise InvalidArgumentError(f"{NAME}: {problem}.")
+        problem = bad_label("labels", given, int(bad[0]), "matrix", classes, ignore_index)
+        raise InvalidArgumentError(f"{operator}: {problem}.")
