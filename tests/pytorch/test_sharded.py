@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tvmops
 from tvmops import InvalidArgumentError, UnsupportedError, linear_cross_entropy, linear_log_probs
+from tvmops.codegen.toolchain import import_tvm
 from tvmops.torch import LinearCrossEntropyLoss
 
 HEADS = {"loss": linear_cross_entropy, "log_probs": linear_log_probs}
@@ -26,9 +27,14 @@ BY_CLASS, WHOLE = (Shard(0),), (Replicate(),)
 each_head = pytest.mark.parametrize("name", HEADS)
 
 
+def on_start():
+    import_tvm()  # A compile then needs no helper process.
+
+
 @pytest.fixture(scope="module")
 def ranks():
     with Ranks(3) as group:
+        group.run(on_start)
         yield group
 
 
@@ -169,7 +175,8 @@ def on_edge_cases(name):
     assert compare(poisoned, matrix, labels, bias, **each).isnan().sum() == 1
     ignoring = labels.index_fill(0, torch.tensor([2]), -100)
     assert compare(poisoned, matrix, ignoring, bias, **each).isfinite().all()
-    assert compare(hidden, matrix, labels, bias - math.inf, **each).isnan().all()
+    *spoilt, d_matrix, d_bias = sharded_step(name, hidden, matrix, labels, bias - math.inf, **each)
+    assert all(tensor.isnan().all() for tensor in (*spoilt, d_matrix[labels], d_bias[labels]))
     assert not compare(hidden, matrix, labels * 0 - 100, bias).any()
     assert not compare(hidden[:0], matrix, labels[:0], bias).any()
     assert not compare(hidden, matrix[:0], labels * 0 - 100, bias[:0]).any()
@@ -333,7 +340,7 @@ def on_training(parallel, compiled=False):
     return torch.stack(losses).tolist()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_a_tensor_parallel_model_trains_as_a_whole_one(ranks, compiled):
     expected = on_training(False)
     assert expected[-1] < expected[0] - 0.5

@@ -38,7 +38,7 @@ def call(operator: Differentiable[...], args: tuple[Any, ...], kwargs: Options) 
             f"{name}: a tracer cannot record a call with a DTensor. torch.compile runs it between "
             "two graphs."
         )
-    matrix = args[MATRIX] if len(args) > MATRIX else kwargs.get("matrix")
+    matrix: Any = args[MATRIX] if len(args) > MATRIX else kwargs.get("matrix")
     mesh = next(filter(is_dtensor, (matrix, *args, *kwargs.values()))).device_mesh
     if mesh.get_coordinate() is None:
         raise InvalidArgumentError(f"{name}: this rank is not in the mesh of the call's DTensors.")

@@ -47,10 +47,12 @@ class ShardedLogProbs:
         def backward(kept: Arrays, upstreams: Any) -> tuple[Any, ...]:
             share, tilt, *residuals = kept[count:]
             d_log_prob, d_entropy = map(backend.dense, upstreams)
-            d_log_total = torch.zeros_like(share) if d_log_prob is None else -share * d_log_prob
+            d_log_prob = torch.zeros_like(share) if d_log_prob is None else d_log_prob
+            d_log_total = -share * d_log_prob
             if d_entropy is not None:
                 d_log_total, d_entropy = d_log_total + tilt * d_entropy, share * d_entropy
-            given = None, d_log_total, d_entropy, d_log_prob
+            # The kernel skips a masked row. If every rank's is, the label's score carries the NaN.
+            given = None, d_log_total, d_entropy, d_log_prob + 0 * share
             gradients = pullback([*inputs_of(kept[:count]), *residuals], given)
             if HIDDEN not in wrt:
                 return gradients
