@@ -3,7 +3,7 @@
 import inspect
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import AttentionInterface
@@ -52,6 +52,7 @@ class Attention(Replacement):
     name: str
     former: Forward
     unknown: tuple[str, ...]  # The options that send a call to `former`.
+    unused: ClassVar[str] = "it has dropout, or an option that our kernel lacks"
 
     def install(self, module: Module) -> None:
         own = module.config

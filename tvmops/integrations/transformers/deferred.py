@@ -8,6 +8,13 @@ import torch
 
 Args = tuple[Any, ...]
 _OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow matmul neg getitem setitem len"
+# Those that a subclass may fuse. torch.compile cannot read their names.
+_FUNCTIONS = (
+    ("tanh", torch.tanh),
+    ("mul", torch.mul),
+    ("mul", torch.Tensor.mul),
+    ("cross_entropy", torch.nn.functional.cross_entropy),
+)
 
 
 class Deferred:
@@ -36,9 +43,10 @@ class Deferred:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Args = (), kwargs: Any = None) -> Any:
-        for value in args:
-            if isinstance(value, Deferred):
-                return value._apply(function.__name__.strip("_"), function, *args, **(kwargs or {}))
+        for name, known in _FUNCTIONS:
+            for value in args if function is known else ():
+                if isinstance(value, Deferred):
+                    return value._apply(name, function, *args, **(kwargs or {}))
         return _computed(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:

@@ -42,6 +42,11 @@ class FusedLoss(Replacement):
         super().install(module)
         _Head().install(module.get_output_embeddings())
 
+    def inspect(self, output: Any) -> None:
+        values = output if isinstance(output, tuple) else (output.get("logits"),)
+        if any(torch.is_tensor(value) and value.ndim for value in values[:2]):
+            raise Declined("the model needs its logits for more than one plain cross-entropy")
+
     def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         by_position = len(args) > self.labels_position
         labels = args[self.labels_position] if by_position else kwargs.get("labels")

@@ -10,7 +10,7 @@ import transformers
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.integrations.transformers import activation, attention, head, linear, norm, rotary
-from tvmops.integrations.transformers.rehearsal import Arguments, objection, rehearse, stand_in
+from tvmops.integrations.transformers.rehearsal import Arguments, confirm, rehearse, stand_in
 from tvmops.integrations.transformers.replacement import Declined, Module, Replacement, is_hooked
 from tvmops.integrations.transformers.report import Report
 
@@ -89,11 +89,12 @@ def _verdict(kind: str, copy: Module, name: str, calls: Mapping[str, Arguments])
             scope = scope.rpartition(".")[0]
         path = name.removeprefix(scope).lstrip(".")
         try:
-            reason = objection(copy.get_submodule(scope), path, replacement, calls[scope])
-        except Exception as error:
-            reason = f"its trial failed, with {_described(error)}"
-        if reason is None:
+            confirm(copy.get_submodule(scope), path, replacement, calls[scope])
             return replacement
+        except Declined as declined:
+            reason = str(declined)
+        except Exception as error:  # The model's own code may raise anything.
+            reason = f"its trial failed, with {_described(error)}"
     return reason
 
 
@@ -138,4 +139,4 @@ def _nothing(model: Module, reason: str) -> Report:
 
 
 def _described(error: Any) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return f"{type(error).__name__}: " + str(error).partition("\n")[0]

@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tvmops.integrations.transformers.attention import Config
-from tvmops.integrations.transformers.replacement import Module, Replacement
+from tvmops.integrations.transformers.replacement import Declined, Module, Replacement
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 TOLERANCE = 1e-4  # Of an array's largest element.
@@ -63,22 +63,22 @@ def rehearse(model: Module) -> dict[str, Arguments]:
     return calls
 
 
-def objection(scope: Module, path: str, replacement: Replacement, call: Arguments) -> str | None:
-    """Run `scope` with and without the replacement at `path`, and say what is wrong with it."""
+def confirm(scope: Module, path: str, replacement: Replacement, call: Arguments) -> None:
+    """Run `scope` with and without the replacement at `path`, and raise unless the two agree."""
     for scale in replacement.scales:
         plain, patched = _copied(scope), _copied(scope)
         replacement.install(patched.get_submodule(path))
         theirs, _ = _outcome(plain, path, call, scale)
-        ours, is_used = _outcome(patched, path, call, scale)
-        if not is_used:
-            return "it has dropout, or is used in a way that no kernel of ours takes"
+        ours, output = _outcome(patched, path, call, scale)
+        replacement.inspect(output)
+        if not _has_our_kernel(ours[0]):
+            raise Declined(replacement.unused)
         if len(ours) != len(theirs) or not all(map(_agree, ours, theirs)):
-            return "it computes something else than our kernel"
-    return None
+            raise Declined("its formula is not one of ours")
 
 
-def _outcome(scope: Module, path: str, call: Arguments, scale: float) -> tuple[list[Any], bool]:
-    """Return a call's results and gradients, and tell whether one of our kernels made them."""
+def _outcome(scope: Module, path: str, call: Arguments, scale: float) -> tuple[list[Any], Any]:
+    """Return a call's first result with its gradients, and its whole output."""
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, call)
     leaves = [x.mul_(scale) for x in _floats((args, kwargs))[:1]]
     # A whole model is tried for its head, so its other layers need no backward pass.
@@ -92,7 +92,7 @@ def _outcome(scope: Module, path: str, call: Arguments, scale: float) -> tuple[l
     output = scope(*args, **kwargs)
     result = _floats(output)[0]  # A patched model has no logits, and a layer no weights.
     gradients = torch.autograd.grad(result, leaves, torch.randn(result.shape), allow_unused=True)
-    return [result, *(g for g in gradients if g is not None)], _has_our_kernel(result)
+    return [result, *(g for g in gradients if g is not None)], output
 
 
 def _floats(tree: Any) -> list[Any]:

@@ -21,12 +21,16 @@ class Replacement:
 
     scales: ClassVar[tuple[float, ...]] = (1.0,)  # Of the first input, to confirm it with.
     needs_parent: ClassVar[bool] = False  # To confirm it, since the parent completes its work.
+    unused: ClassVar[str] = "it is called in a way that our kernel does not take"
 
     def install(self, module: Module) -> None:
         """A subclass, unlike a method on the instance, survives copying and wrapping."""
         if not hasattr(type(module), "_tvmops"):
             module.__class__ = _subclass(type(module))
         module._tvmops = self
+
+    def inspect(self, output: Any) -> None:
+        """Raise `Declined` if a trial's output shows that replacing would gain nothing."""
 
     def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Make a call in training mode. `forward` is the class's own function."""
