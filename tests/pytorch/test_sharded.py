@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import tvmops
 from tvmops import InvalidArgumentError, UnsupportedError, linear_cross_entropy, linear_log_probs
 from tvmops.codegen.toolchain import import_tvm
+from tvmops.ops import _shards
 from tvmops.torch import LinearCrossEntropyLoss
 
 HEADS = {"loss": linear_cross_entropy, "log_probs": linear_log_probs}
@@ -477,3 +478,25 @@ def test_the_drop_ins_do_not_import_dtensor():
     modules = run_python("import sys, tvmops.torch; print(*sys.modules)").split()
     assert "torch" in modules
     assert "torch.distributed.tensor" not in modules
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("on_target", ["emulated cuda"], indirect=True)
+def test_the_cuda_kernels_of_a_shard_agree_with_the_cpus(on_target):
+    hidden, matrix, labels, bias = (tensor.numpy() for tensor in layer())
+    labels, counts, row = labels * 2 - 25, labels % 4 > 0, randn(12).numpy()
+    logits = hidden @ matrix.T
+    logits[0] = -math.inf
+    target = logits, labels, row * (labels >= 0) * (labels < 50), bias
+
+    def results(placed):
+        head, upstream = placed(_shards.shard_log_probs), (None, row, row, row)
+        return (
+            head.value_and_grad(
+                hidden, matrix, labels, bias=bias, counts=counts, wrt=(0, 1, 3), upstream=upstream
+            ),
+            placed(_shards.shard_statistics)(*target),
+            placed(_shards.shard_gradient)(*target, counts, row * 0 + logits.max(), row, row),
+        )
+
+    assert_close(results(on_target), results(lambda op: op), atol=1e-4, rtol=1e-5)
