@@ -57,6 +57,8 @@ bench: .venv/dev.installed .venv/bench.installed
 	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/patched.py
+	$(BIN)/python benchmarks/sharded.py
 	$(BIN)/python benchmarks/exported.py
 	$(BIN)/python benchmarks/derivatives.py
 
@@ -65,10 +67,11 @@ tuning-logs: .venv/base.installed
 	$(BIN)/tvmops tune softmax_with_cross_entropy softmax log_softmax --budget 420 --log-dir build/tuning
 	$(BIN)/python benchmarks/ship_records.py build/tuning
 
-finetune: .venv/dev.installed .venv/examples.installed
-	$(BIN)/python examples/finetune.py
+finetune: .venv/dev.installed
+	$(BIN)/python examples/training/finetune.py
+	$(BIN)/python examples/training/grpo.py
 
-perplexity: .venv/dev.installed .venv/examples.installed
+perplexity: .venv/dev.installed
 	$(BIN)/tvmops build $(LOSS) -o $(BUNDLE) --target native --dtype float32
 	$(BIN)/python examples/perplexity.py --bundle $(BUNDLE)
 

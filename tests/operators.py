@@ -13,4 +13,5 @@ EXAMPLES = {
 # These take seconds to compile for each set of gradients, so the shared bundle leaves them out.
 PRODUCTS = [EXAMPLES.pop(name) for name in ("conv2d", "gated_mlp", "int8_linear", "linear_gelu")]
 CHAINS = ["attention", "linear_distillation", "linear_log_probs"]
-EVERY = [*(name for name in BUILT_IN if name not in CHAINS), *EXAMPLES.values()]
+# A bundle has one operator of a name, so an example stands for its built-in namesake.
+EVERY = [*(name for name in BUILT_IN if name not in (*CHAINS, *EXAMPLES)), *EXAMPLES.values()]

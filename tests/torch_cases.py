@@ -94,5 +94,16 @@ CALLS = {
         lambda x, y: x * y.sigmoid(),
         _two,
     ),
-    "rms_norm": (rms_norm, lambda x, gain: F.rms_norm(x, (37,), gain, 1e-6), _two),
+    "rms_norm": (tvmops.rms_norm, lambda x, gain: F.rms_norm(x, (37,), gain, 1e-6), _two),
+    "declared": (rms_norm, lambda x, gain: F.rms_norm(x, (37,), gain, 1e-6), _two),
+    "gated_activation": (
+        tvmops.gated_activation,
+        lambda gate, value: F.silu(gate) * value,
+        lambda rows: (randn(rows, 37), randn(rows, 37, seed=1)),
+    ),
+    "rope": (
+        tvmops.rope,
+        lambda x, cos, sin: x * cos + torch.cat([-x[..., 3:], x[..., :3]], -1) * sin,
+        lambda rows: (randn(2, 3, rows, 6), randn(1, rows, 6, seed=1), randn(1, rows, 6, seed=2)),
+    ),
 }
