@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 
-from tvmops.bench.memory import peak_added, recorded_bytes, release_free_pages
+from tvmops.bench.memory import recorded_bytes, release_free_pages
 from tvmops.cli.output import print_table
 from tvmops.integrations.torch import products
 from tvmops.timing import in_turns, mean_seconds, medians
@@ -26,12 +26,12 @@ PLAIN, HUGE_PAGES, PATCHED, SAME_PRODUCTS = (
     "patched, with PyTorch's products",
 )
 TARGETS = {"1024:float32": "1.15x", "4096:float32": "1.25x, in 70%", "1024:bfloat16": "1x"}
-WARM_TOKENS = 512
+MOST_TOKENS_KEPT = 1024  # After a longer step, the other contenders need its freed memory.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 _own: dict[str, Any] = {}  # A contender's process keeps its model here.
 
 
-def prepare(contender: str, name: str, dtype: str) -> None:
+def prepare(contender: str, name: str, dtype: str, length: int) -> None:
     transformers.logging.disable_progress_bar()
     if contender == SAME_PRODUCTS:  # As on a processor where they are as fast as ours.
         products.has_slow_blas = lambda: False
@@ -40,7 +40,7 @@ def prepare(contender: str, name: str, dtype: str) -> None:
         from tvmops.transformers import patch
 
         patch(model)
-    step(WARM_TOKENS)
+    step(min(length, MOST_TOKENS_KEPT))
 
 
 def step(length: int) -> tuple[float, int, float]:
@@ -54,10 +54,10 @@ def step(length: int) -> tuple[float, int, float]:
         loss.backward()
         losses.append(loss.item())
 
-    _, seconds = peak_added(lambda: mean_seconds(run))
-    peak = recorded_bytes("VmHWM")
+    seconds, peak = mean_seconds(run), recorded_bytes("VmHWM")
     model.zero_grad()
-    release_free_pages()  # The other contenders need the room.
+    if length > MOST_TOKENS_KEPT:
+        release_free_pages()
     return seconds, peak, losses[0]
 
 
@@ -69,7 +69,9 @@ def compare(name: str, work: str, rounds: int) -> list[list[str]]:
         for contender in PLAIN, HUGE_PAGES, PATCHED, *[SAME_PRODUCTS] * has_products:
             os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(contender == HUGE_PAGES))
             process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            stack.enter_context(process).submit(prepare, contender, name, dtype).result()
+            stack.enter_context(process).submit(
+                prepare, contender, name, dtype, int(length)
+            ).result()
             processes[contender] = process
         peaks, losses = {}, {}
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -178,3 +179,39 @@ def test_a_gpu_keeps_the_librarys_kernels():
     report = patch(model)
     assert not report and "not been measured on cuda" in str(report)
     assert takes(torch.ones(1)) and not takes(torch.ones(1, device="meta"))
+
+
+def test_cheap_results_are_computed_again_and_not_kept():
+    _, patched, _ = twins()
+    memories = []
+    for name in "model.layers.0.mlp.down_proj", "model.layers.0.self_attn.q_proj":
+        patched.get_submodule(name).register_forward_pre_hook(
+            lambda _, args: memories.append(weakref.ref(args[0].untyped_storage()))
+        )
+    losses = [patched(**batch()).loss]
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda own: own):
+        losses.append(patched(**batch()).loss)
+    assert [memory() is None for memory in memories] == [True, True, False, False]
+    found = (torch.autograd.grad(loss, list(patched.parameters())) for loss in losses)
+    assert_close(*found, rtol=0, atol=0)
+
+
+def test_changes_in_place_count():
+    original, patched, _ = twins()
+    for model in original, patched:
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, y: y.mul_(2))
+    assert_same_step(original, patched, batch())
+    loss = patched(**batch()).loss
+    patched.model.layers[1].mlp.up_proj.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_results_of_megabytes_which_malloc_places():
+    sizes = {"intermediate_size": 4100, "num_hidden_layers": 1}
+    original, patched, _ = twins(**sizes)
+    seen = []
+    patched.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, x: seen.extend(x))
+    assert_same_step(original, patched, batch(length=130))
+    assert seen[0].data_ptr() % 64 == 0 and not seen[0].untyped_storage().resizable()
+    assert tvmops.gated_activation(*seen * 2).untyped_storage().resizable()

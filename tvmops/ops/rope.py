@@ -17,7 +17,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
     """x * cos + turned(x) * sin, where `turned` makes (-b, a) of each pair of columns (a, b).
 
     `x` is (batch, heads, length, width). The tables are (batch or 1, length, rotated), and columns
-    from `rotated` on stay as they are. A pair is `rotated / 2` apart, or neighbours if `interleaved`.
+    from `rotated` on stay. A pair is `rotated / 2` apart, or neighbours if `interleaved`.
     """
     (batch, _, _, width), (table_batch, _, rotated) = x.shape, cos.shape
     half = rotated // 2

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import mmap
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,9 @@ from tvmops.runtime.backend import ArrayBackend, Geometry, Shape
 from tvmops.runtime.cuda.backends import CudaBackend, find_gpu
 from tvmops.runtime.dtypes import FLOATS, numpy_type
 
+# Results then lie in memory that NumPy allocates, so they cannot be resized.
+FILLS_HOLES = ContextVar("tvmops fills holes", default=False)
+_ALIGNMENT = 64  # PyTorch's own. The last bits of MKL's products depend on it.
 _LARGEST_INDEX = np.iinfo(np.int64).max
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _POPULATE_WRITE = 23  # Linux 5.14 has this advice. Earlier ones refuse it, which does no harm.
@@ -163,6 +167,8 @@ class HostTensors(Tensors):
         size = math.prod(shape) * dtype.itemsize
         if size < arrays.HUGE_PAGES_FROM:
             return torch.empty(shape, dtype=torch_dtype(dtype), device=self.device)
+        if size < arrays.FRESH_PAGES_FROM and FILLS_HOLES.get():
+            return _in_a_hole(shape, torch_dtype(dtype), size)
         try:
             tensor = super().empty(shape, dtype)
         except RuntimeError:
@@ -187,6 +193,20 @@ class OtherTensors(Tensors):
 
     def accept(self, operator: str, name: str, array: Any) -> Any:
         raise UnavailableError(f"{operator}: {name} is {self}, but must be on the CPU or on CUDA.")
+
+
+def _in_a_hole(shape: Shape, dtype: Any, size: int) -> Any:
+    """Allocate by plain malloc, which can take the place of a freed tensor of the same size.
+
+    PyTorch's aligned allocation asks glibc for a little more than it keeps, so it cannot. Between
+    the tensors that a forward pass keeps, all that it frees would stay empty.
+    """
+    memory = np.empty(size, np.uint8)
+    if arrays.address(memory) % _ALIGNMENT:
+        del memory
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+    storage = torch.from_numpy(memory[-arrays.address(memory) % _ALIGNMENT :][:size])
+    return storage.new_empty(0, dtype=dtype).set_(storage.untyped_storage(), 0, shape)
 
 
 def _prepare_pages(address: int, size: int) -> None:

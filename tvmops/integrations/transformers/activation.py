@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from transformers.activations import ACT2CLS
 
 from tvmops.integrations.transformers.deferred import Args, Deferred
+from tvmops.integrations.transformers.recomputing import repeatable
 from tvmops.integrations.transformers.replacement import (
     Declined,
     Forward,
@@ -20,7 +21,7 @@ from tvmops.integrations.transformers.replacement import (
 )
 from tvmops.ops.gated_activation import gated_activation
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Forward] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -56,7 +57,7 @@ class Activation(Replacement):
         if self.gated and not is_hooked(module) and "forward" not in vars(module):
             return _Gate(forward, module, gate, self.function)
         ones = gate.new_ones(gate.shape[-1:]).expand_as(gate)
-        return gated_activation(gate, ones, activation=self.function)
+        return repeatable(gated_activation, gate, ones, activation=self.function)
 
 
 class _Gate(Deferred):
@@ -70,4 +71,4 @@ class _Gate(Deferred):
         gate, value = self._gate, args[args[0] is self]
         if not takes(value) or (value.shape, value.dtype) != (gate.shape, gate.dtype):
             return None
-        return gated_activation(gate, value, activation=self._activation)
+        return repeatable(gated_activation, gate, value, activation=self._activation)

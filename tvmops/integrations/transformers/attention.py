@@ -60,7 +60,7 @@ class Attention(Replacement):
 
 
 class Config:
-    """The model's config as one layer sees it. Other models may share that, so it must not change."""
+    """One layer's view of the model's config, which other models may share."""
 
     shared: Any
     replacement: Attention
@@ -119,7 +119,7 @@ def _fits(query: Any, key: Any, value: Any, mask: Any) -> bool:
 
 
 def _hiding(mask: Any) -> Any:
-    """Turn the lowest number into -inf, so that tiles are skipped, unless a row has nothing else."""
+    """Make the lowest number -inf, so that tiles are skipped, unless a row has nothing else."""
     lowest = torch.finfo(mask.dtype).min
     return mask.masked_fill((mask == lowest) & (mask.amax(3, keepdim=True) >= 0), -math.inf)
 

@@ -20,8 +20,8 @@ _FUNCTIONS = (
 class Deferred:
     """Stands for `function(*args, **kwargs)`.
 
-    A subclass fuses the operations that it knows. Any other computes the tensor first, so the model's
-    own code decides what is worked out, and no copy of it is needed.
+    A subclass fuses the operations that it knows. Any other computes the tensor first, so the
+    model's own code decides what is worked out, and no copy of it is needed.
     """
 
     def __init__(self, function: Callable[..., Any], args: Args, kwargs: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from tvmops.integrations.transformers.recomputing import repeatable
 from tvmops.integrations.transformers.replacement import (
     Declined,
     Forward,
@@ -47,4 +48,5 @@ class Norm(Replacement):
         if gain.dtype != dtype or torch.is_autocast_enabled("cpu"):
             dtype = forward(module, x.new_empty((0, *x.shape[1:]))).dtype  # Models differ in this.
         x = x.to(torch.promote_types(x.dtype, dtype))
-        return rms_norm(x, gain, eps=getattr(module, self.eps), offset=self.offset).to(dtype)
+        eps = getattr(module, self.eps)
+        return repeatable(rms_norm, x, gain, eps=eps, offset=self.offset).to(dtype)

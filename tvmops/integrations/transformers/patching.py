@@ -10,6 +10,7 @@ import transformers
 
 from tvmops.errors import InvalidArgumentError
 from tvmops.integrations.transformers import activation, attention, head, linear, norm, rotary
+from tvmops.integrations.transformers.recomputing import Recomputing
 from tvmops.integrations.transformers.rehearsal import Arguments, confirm, rehearse, stand_in
 from tvmops.integrations.transformers.replacement import Declined, Module, Replacement, is_hooked
 from tvmops.integrations.transformers.report import Report
@@ -35,7 +36,7 @@ def patch(model: Module) -> Report:
     changes, and only in training mode, where a call with labels returns no logits. The model may be
     inside a wrapper, such as PEFT's or DistributedDataParallel.
     """
-    if not isinstance(model, Module):
+    if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(
             f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module."
         )
@@ -59,6 +60,9 @@ def patch(model: Module) -> Report:
             replaced.setdefault(kind, []).append(name)
         elif verdict:
             left.setdefault(kind, {}).setdefault(verdict, []).append(name)
+    body = own.base_model
+    if replaced.keys() & {"RoPE", "norm", "activation"} and not getattr(body, "_tvmops", None):
+        Recomputing().install(body)
     return Report(type(own).__name__, replaced, left)
 
 
@@ -106,7 +110,7 @@ def _obstacle(kind: str, module: Module) -> str | None:
     return "the head has a hook, which must see the logits" if last and is_hooked(last) else None
 
 
-def _likeness(model: Module, name: str) -> Hashable:
+def _likeness(model: Module, name: str) -> tuple[Any, ...]:
     """Return what two modules share if they differ only in their weights and their layer."""
     module = model.get_submodule(name)
     plain = bool, int, float, str, type(None)

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch.nn.modules import module as every_module
 
-Module = torch.nn.Module
+Module: TypeAlias = Any  # torch.nn.Module, which mypy does not read.
 Forward = Callable[..., Any]
 _HOOKS_ON_RESULTS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -26,7 +26,7 @@ class Replacement:
     def install(self, module: Module) -> None:
         """A subclass, unlike a method on the instance, survives copying and wrapping."""
         if not hasattr(type(module), "_tvmops"):
-            module.__class__ = _subclass(type(module))
+            module.__class__ = _subclass(module.__class__)
         module._tvmops = self
 
     def inspect(self, output: Any) -> None:
@@ -73,7 +73,8 @@ def _subclass(base: Any) -> type:
         return _blank, (base,), self.__getstate__()
 
     # torch.compile allows each code object only a few graphs.
-    forward.__code__ = forward.__code__.replace(co_name=f"{base.__name__}_forward")
+    own: Any = forward
+    own.__code__ = own.__code__.replace(co_name=f"{base.__name__}_forward")
     # transformers looks classes up by these names.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     members = {"forward": forward, "__reduce_ex__": reduce, "_tvmops": None, "_unpatched": base}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tvmops.integrations.transformers.recomputing import repeatable
 from tvmops.integrations.transformers.replacement import (
     Forward,
     Module,
@@ -49,7 +50,7 @@ class Rotary(Replacement):
 
 def _takes_tables(value: Any) -> bool:
     """The package `kernels` makes a module of the function."""
-    function = value.forward if isinstance(value, Module) else value
+    function = value.forward if isinstance(value, torch.nn.Module) else value
     return inspect.isroutine(function) and {"cos", "sin"} <= _parameters(function)
 
 
@@ -91,7 +92,7 @@ def _rotate(original: Forward, interleaved: bool, /, *args: Any, **kwargs: Any) 
         empty = original(*(x[:0] for x in args), **named)
         dtypes = [y.dtype for y in (empty if isinstance(empty, tuple) else (empty,))]
     results = [
-        rope(x.to(dtype), cos, sin, interleaved=interleaved).transpose(1, heads_axis)
+        repeatable(rope, x.to(dtype), cos, sin, interleaved=interleaved).transpose(1, heads_axis)
         for x, dtype in zip(arrays, dtypes, strict=True)
     ]
     return results[0] if len(results) == 1 else tuple(results)
