@@ -22,7 +22,7 @@ from tvmops.version import VERSION
 _PACKAGES = ("numpy", "apache-tvm", "apache-tvm-ffi", "torch", "jax", "matplotlib")
 _USES = {
     "torch": "`tvmops.torch` and a peer in `tvmops bench`",
-    "jax": "a peer in `tvmops bench`",
+    "jax": "calls on its arrays and a peer in `tvmops bench`",
     "matplotlib": "`tvmops bench --plot`",
 }
 

@@ -71,7 +71,7 @@ Wrts = Annotated[
         "--wrt",
         metavar="INPUT",
         help="An input whose gradient is wanted. May be repeated. The default is all the float "
-        "inputs but labels.",
+        "inputs but soft labels.",
     ),
 ]
 Shapes = Annotated[

@@ -1,1 +1,1 @@
-"""From a program to loop nests: bounds checks, stored reductions and merged axes."""
+"""From a function to loop nests: the ordered passes, fusion, and the plan of memory."""

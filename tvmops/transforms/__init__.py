@@ -1,1 +1,1 @@
-"""Automatic differentiation: the table of derivatives, and reverse mode."""
+"""Maps functions to functions: reverse mode, forward mode and batching."""
