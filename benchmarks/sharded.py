@@ -6,7 +6,6 @@ python benchmarks/sharded.py
 import os
 import statistics
 import tempfile
-import timeit
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import tvmops
 from tvmops.bench.memory import extra_bytes
+from tvmops.timing import mean_seconds
 
 TOKENS, FEATURES, CLASSES = 2048, 576, 49152
 TARGET = 0.6  # Of one rank's memory, on each of two.
@@ -32,7 +32,7 @@ def measure(head, hidden, matrix, labels):
     step()
     own = matrix.to_local() if dist.get_world_size() > 1 else matrix
     peak = own.nbytes + extra_bytes(step)
-    return peak, statistics.median(timeit.repeat(step, dist.barrier, number=1, repeat=3))
+    return peak, statistics.median(mean_seconds(step) for _ in range(3))
 
 
 def work(rank, count, folder):

@@ -24,8 +24,9 @@ FAMILIES = {
     "a head with a bias": ("phi", {}, ALL - {NORM}),
     "dropout": ("gpt2", {}, {HEAD, GATE}),
     "attention of its own": ("bloom", {}, {HEAD, GATE}),
-    "sinks": ("gpt_oss", {"num_local_experts": 4, "sliding_window": 5}, {HEAD, NORM}),
-    "another RoPE": ("glm4", {}, ALL - {ROPE}),
+    "sinks": ("gpt_oss", {"num_local_experts": 4, "sliding_window": 5}, {HEAD, ROPE, NORM}),
+    "rearranged tables": ("glm4", {}, ALL),
+    "use_cache among its other keywords": ("granitemoe", {}, ALL),
     "a loss on the logits' size": ("bamba", {"z_loss_coefficient": 0.1, **MAMBA}, ALL - {HEAD}),
 }
 

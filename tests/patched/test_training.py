@@ -8,6 +8,7 @@ import torch
 import transformers
 from ranks import Ranks
 from small_models import assert_same_step, batch, kernels_in, small, step, twins
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from tvmops.integrations.transformers import rounding
@@ -187,3 +188,27 @@ def test_ddp_and_fsdp2():
                 for theirs, ours, is_fused in ranks.run(distributed_step, wrapper, first):
                     assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
                     assert is_fused == ("apart" not in wrapper)
+
+
+@pytest.mark.parametrize("name", ["mlp.act_fn", "self_attn"])
+def test_hooks_that_come_and_go_between_the_passes_of_checkpointing(name):
+    original, patched, _ = twins(attention="eager")
+    patched.gradient_checkpointing_enable()
+    with patched.model.layers[0].get_submodule(name).register_forward_hook(lambda *_: None):
+        loss = patched(**batch()).loss
+    with torch.no_grad():
+        patched(**batch(), output_hidden_states=True)  # This leaves hooks on every layer.
+    loss.backward()
+    found = {name: weight.grad for name, weight in patched.named_parameters()}
+    assert_close(found, step(original, batch())[1], rtol=1e-4, atol=1e-5)
+    assert kernels_in(patched(**batch()).loss) == 14
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_mask_of_four_axes_that_hides_whole_rows(attention, dtype):
+    mask = torch.ones(2, 1, 21, 21, dtype=torch.bool).tril()
+    mask[0, :, :, :5] = False
+    mask = mask if dtype == torch.bool else ~mask * torch.finfo(dtype).min
+    with sdpa_kernel(SDPBackend.MATH):  # The fused kernel's gradient is wrong in such rows.
+        assert_same_step(*twins(attention=attention)[:2], batch() | {"attention_mask": mask})

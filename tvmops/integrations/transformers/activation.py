@@ -15,8 +15,8 @@ from tvmops.integrations.transformers.replacement import (
     Forward,
     Module,
     Replacement,
-    is_hooked,
     is_recorded_eagerly,
+    needs_its_result,
     takes,
 )
 from tvmops.ops.gated_activation import gated_activation
@@ -54,7 +54,7 @@ class Activation(Replacement):
         if len(args) != 1 or kwargs or not (is_recorded_eagerly() and takes(args[0])):
             return forward(module, *args, **kwargs)
         (gate,) = args
-        if self.gated and not is_hooked(module) and "forward" not in vars(module):
+        if self.gated and not needs_its_result(module) and "forward" not in vars(module):
             return _Gate(forward, module, gate, self.function)
         ones = gate.new_ones(gate.shape[-1:]).expand_as(gate)
         return repeatable(gated_activation, gate, ones, activation=self.function)

@@ -15,7 +15,7 @@ from tvmops.integrations.transformers.replacement import (
     Forward,
     Module,
     Replacement,
-    is_hooked,
+    needs_its_result,
     own_forward,
     takes,
 )
@@ -92,8 +92,8 @@ def _attend(
         not (module.training and torch.is_grad_enabled() and takes(query, key, value, mask))
         or any(options.get(name) is not None and options[name] is not False for name in own.unknown)
         or options.get("dropout")
-        or (is_eager and is_hooked(module))  # The hook may want the weights.
-        or not _fits(query, key, value, mask)
+        or (is_eager and _shows_weights(module))
+        or not _fits(query, key, value, mask, takes_bools=not is_eager)
     ):
         return own.former(module, query, key, value, mask, **options)
     causal = False
@@ -111,7 +111,17 @@ def _attend(
     return mixed.transpose(1, 2).contiguous(), None
 
 
-def _fits(query: Any, key: Any, value: Any, mask: Any) -> bool:
+def _shows_weights(module: Module) -> bool:
+    """The hooks with which transformers collects outputs stay on, but are idle until asked."""
+    return getattr(module.config, "output_attentions", False) or needs_its_result(
+        module, ignoring="transformers."
+    )
+
+
+def _fits(query: Any, key: Any, value: Any, mask: Any, takes_bools: bool) -> bool:
+    """Eager attention adds a mask of bools as numbers."""
+    if not (mask is None or mask.is_floating_point() or (takes_bools and mask.dtype == torch.bool)):
+        return False
     if not query.ndim == key.ndim == value.ndim == 4 or key.shape[:3] != value.shape[:3]:
         return False
     masks_all = mask is None or (mask.ndim == 4 and mask.shape[3] == key.shape[2])

@@ -28,7 +28,7 @@ def proposals(module: Module, *_: Any) -> list[Replacement]:
     if forward not in (torch.nn.Linear.forward, Conv1D.forward):
         return []
     if not has_slow_blas() or min(module.weight.shape) < FEWEST_FEATURES:
-        raise Declined("PyTorch's products are as fast, at this size on this processor")
+        raise Declined("PyTorch's products are as fast, for its size on this processor")
     return [Linear(transposed=forward is Conv1D.forward)]
 
 

@@ -54,12 +54,15 @@ def rehearse(model: Module) -> dict[str, Arguments]:
     tokens = torch.randint(min(_TOKEN_IDS, model.config.get_text_config().vocab_size), _TOKENS)
     mask = torch.ones_like(tokens)
     mask[1, :_PADDING] = 0
-    given = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
+    given = {"input_ids": tokens, "attention_mask": mask}
     if model.get_output_embeddings() is not None:
         given["labels"] = tokens.masked_fill(mask == 0, -100)
     names = inspect.signature(model.forward).parameters
+    given = {name: value for name, value in given.items() if name in names}
+    if "use_cache" in names or any(p.kind is p.VAR_KEYWORD for p in names.values()):
+        given["use_cache"] = False  # A cache would grow with each trial.
     with torch.no_grad():
-        model(**{name: value for name, value in given.items() if name in names})
+        model(**given)
     return calls
 
 
@@ -90,7 +93,9 @@ def _outcome(scope: Module, path: str, call: Arguments, scale: float) -> tuple[l
         leaf.requires_grad_()
     torch.default_generator.manual_seed(0)  # Both runs get the same dropout and upstream.
     output = scope(*args, **kwargs)
-    result = _floats(output)[0]  # A patched model has no logits, and a layer no weights.
+    if not (results := _floats(output)):
+        raise Declined("it gives no floats to compare")
+    result = results[0]  # A patched model has no logits, and a layer no weights.
     gradients = torch.autograd.grad(result, leaves, torch.randn(result.shape), allow_unused=True)
     return [result, *(g for g in gradients if g is not None)], output
 

@@ -48,12 +48,24 @@ def is_recorded_eagerly() -> bool:
     return torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
-def is_hooked(module: Module) -> bool:
-    """Tell whether a hook would see the module's result."""
-    return any(
-        getattr(module, name) or getattr(every_module, f"_global{name}")
-        for name in _HOOKS_ON_RESULTS
-    )
+def is_hooked(module: Module, ignoring: str | None = None) -> bool:
+    """Tell whether a hook would see the module's result. Those from one package may not count."""
+    tables = [getattr(module, name) for name in _HOOKS_ON_RESULTS]
+    tables += [getattr(every_module, f"_global{name}") for name in _HOOKS_ON_RESULTS]
+    hooks = [hook for table in tables for hook in table.values()]
+    if ignoring:
+        hooks = [h for h in hooks if not f"{getattr(h, '__module__', '')}".startswith(ignoring)]
+    return len(hooks) > 0
+
+
+def needs_its_result(module: Module, ignoring: str | None = None) -> bool:
+    """As `is_hooked`, but checkpointing repeats the forward pass even if the hook has gone."""
+    hooked = is_hooked(module, ignoring)
+    if torch.compiler.is_compiling():
+        return hooked
+    if torch._C._current_graph_task_id() < 0:  # No backward pass is running.
+        module._tvmops_was_hooked = hooked
+    return hooked or getattr(module, "_tvmops_was_hooked", False)
 
 
 def own_forward(module: Module) -> Forward:

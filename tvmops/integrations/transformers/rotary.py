@@ -8,7 +8,7 @@ import functools
 import inspect
 from dataclasses import dataclass
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -27,7 +27,20 @@ from tvmops.ops.rope import rope
 def proposals(module: Module, *_: Any) -> list[Replacement]:
     called = globals_of(own_forward(module))
     names = tuple(name for name, value in called.items() if _takes_tables(value))
-    return [Rotary(names, interleaved) for interleaved in (False, True) if names]
+    forms = (False, _as_given), (True, _as_given), (False, _doubled), (True, _first_half_in_pairs)
+    return [Rotary(names, interleaved, table) for interleaved, table in forms if names]
+
+
+def _as_given(table: Any) -> Any:
+    return table
+
+
+def _doubled(table: Any) -> Any:
+    return torch.cat([table, table], -1)
+
+
+def _first_half_in_pairs(table: Any) -> Any:
+    return table[..., : table.shape[-1] // 2].repeat_interleave(2, -1)
 
 
 def globals_of(forward: Forward) -> dict[str, Any]:
@@ -42,6 +55,8 @@ def globals_of(forward: Forward) -> dict[str, Any]:
 class Rotary(Replacement):
     names: tuple[str, ...]
     interleaved: bool
+    table: Forward  # Gives the model's table a column for each one that is rotated.
+    unused: ClassVar[str] = "the layer does not rotate, or not as our kernel does"
 
     def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         own = _rebound(forward, self) if is_recorded_eagerly() else forward
@@ -68,21 +83,21 @@ def _rebound(function: Any, rotary: Rotary) -> FunctionType:
         new = CellType(_rebound(inner, rotary))
         cells = cells and tuple(new if cell == CellType(inner) else cell for cell in cells)
     else:
-        ours = {n: functools.partial(_rotate, scope[n], rotary.interleaved) for n in rotary.names}
+        ours = {n: functools.partial(_rotate, scope[n], rotary) for n in rotary.names}
         scope = scope | ours
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def _rotate(original: Forward, interleaved: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _rotate(original: Forward, rotary: Rotary, /, *args: Any, **kwargs: Any) -> Any:
     """Take some arrays and then the two tables. Their heads may come before or after the length."""
     given = [*args, *(kwargs[name] for name in ("cos", "sin") if name in kwargs)]
     others = {name: value for name, value in kwargs.items() if name not in ("cos", "sin")}
     heads_axis = others.pop("unsqueeze_dim", 1)
     if others or len(given) < 3 or not all(map(torch.is_tensor, given)) or not takes(*given):
         return original(*args, **kwargs)
-    *arrays, cos, sin = given
+    arrays, (cos, sin) = given[:-2], map(rotary.table, given[-2:])
     arrays = [x.transpose(1, heads_axis) for x in arrays if x.ndim == 4 and heads_axis in (1, 2)]
     if len(arrays) + 2 < len(given) or not all(_fits(x, cos, sin) for x in arrays):
         return original(*args, **kwargs)
@@ -92,7 +107,9 @@ def _rotate(original: Forward, interleaved: bool, /, *args: Any, **kwargs: Any) 
         empty = original(*(x[:0] for x in args), **named)
         dtypes = [y.dtype for y in (empty if isinstance(empty, tuple) else (empty,))]
     results = [
-        repeatable(rope, x.to(dtype), cos, sin, interleaved=interleaved).transpose(1, heads_axis)
+        repeatable(rope, x.to(dtype), cos, sin, interleaved=rotary.interleaved).transpose(
+            1, heads_axis
+        )
         for x, dtype in zip(arrays, dtypes, strict=True)
     ]
     return results[0] if len(results) == 1 else tuple(results)
