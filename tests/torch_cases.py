@@ -103,7 +103,7 @@ CALLS = {
     ),
     "rope": (
         tvmops.rope,
-        lambda x, cos, sin: x * cos + torch.cat([-x[..., 3:], x[..., :3]], -1) * sin,
-        lambda rows: (randn(2, 3, rows, 6), randn(1, rows, 6, seed=1), randn(1, rows, 6, seed=2)),
+        lambda x, cos, sin: x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin,
+        lambda rows: (randn(2, 3, rows, 8), randn(1, rows, 8, seed=1), randn(1, rows, 8, seed=2)),
     ),
 }

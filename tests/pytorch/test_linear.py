@@ -15,6 +15,7 @@ import tvmops
 from tvmops import InvalidArgumentError, UnsupportedError
 from tvmops import linear_cross_entropy as fused
 from tvmops.integrations.torch.products import TorchProducts
+from tvmops.runtime.linear.products import KernelProducts
 from tvmops.torch import LinearCrossEntropyLoss
 
 ALL = ("hidden", "matrix", "bias")
@@ -38,15 +39,27 @@ def exact(hidden, matrix, bias, labels, upstream=1.0, **options):
 
 @pytest.fixture
 def products(monkeypatch):
-    """The multiplications in each of PyTorch's matrix products."""
-    counts, multiply = [], TorchProducts.multiply
+    """The multiplications in each matrix product, whether it is PyTorch's or ours."""
+    counts = []
+    for kind in TorchProducts, KernelProducts:
 
-    def counting(self, out, a, b, add):
-        counts.append(out.numel() * a.shape[1])
-        multiply(self, out, a, b, add)
+        def counting(self, out, a, b, add, multiply=kind.multiply):
+            counts.append(out.numel() * a.shape[1])
+            multiply(self, out, a, b, add)
 
-    monkeypatch.setattr(TorchProducts, "multiply", counting)
+        monkeypatch.setattr(kind, "multiply", counting)
     return counts
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_our_products_stand_in_for_a_slow_library(monkeypatch, is_slow):
+    monkeypatch.setattr("tvmops.integrations.torch.products.has_slow_blas", lambda: is_slow)
+    monkeypatch.setattr(TorchProducts if is_slow else KernelProducts, "multiply", None)
+    (hidden, matrix, _), labels = layer(), labels_for(12)
+    assert_close(
+        gradients(lambda h, m: fused(h, m, labels, chunk_bytes=3000), hidden, matrix),
+        gradients(lambda h, m: F.cross_entropy(h @ m.T, labels), hidden, matrix),
+    )
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])

@@ -31,8 +31,7 @@ def proposals(module: Module, *_: Any) -> list[Replacement]:
     read = globals_of(forward)
     registry = next((v for v in read.values() if isinstance(v, AttentionInterface)), None)
     if registry is None or not hasattr(module, "config"):
-        has_layers = any(hasattr(child, "weight") for child in module.children())
-        if has_layers and type(module).__name__.endswith("Attention"):
+        if [m for m in module.modules() if type(m).__name__.endswith("Attention")] == [module]:
             raise Declined("it does not use the attention interface of transformers")
         return []
     name = module.config._attn_implementation

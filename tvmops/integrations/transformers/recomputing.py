@@ -40,7 +40,7 @@ class Recomputing(Replacement):
     """It yields to the caller's own hooks on saved tensors, and to checkpointing's."""
 
     def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_recorded_eagerly() or not _may_hook():
+        if not (is_recorded_eagerly() and _may_hook() and next(module.parameters()).is_cpu):
             return forward(module, *args, **kwargs)
         before = FILLS_HOLES.set(True)
         try:
