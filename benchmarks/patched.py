@@ -1,6 +1,6 @@
 """A real model's forward and backward pass, with and without `tvmops.transformers.patch`.
 
-python benchmarks/patched.py [--model NAME] [--work 1024:float32 ...] [--rounds N]
+python benchmarks/patched.py [--model NAME] [--work 1024:float32 ...] [--rounds N] [--plot FILE]
 """
 
 import argparse
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import transformers
+from matplotlib.figure import Figure
 
 from tvmops.bench.memory import recorded_bytes, release_free_pages
 from tvmops.cli.output import print_table
@@ -97,11 +98,30 @@ def compare(name: str, work: str, rounds: int) -> list[list[str]]:
     ]
 
 
+def plot(rows: list[list[str]], path: str) -> None:
+    """Draw the table's rows, with a panel for each work."""
+    works = list(dict.fromkeys(row[0] for row in rows))
+    figure = Figure((8, 1.6 * len(works)), layout="constrained")
+    for axes, work in zip(figure.subplots(len(works), squeeze=False)[:, 0], works, strict=True):
+        _, names, times, _, peaks, *_ = zip(*(row for row in rows if row[0] == work), strict=True)
+        seconds = [float(time.split()[0]) for time in times]
+        colours = ["#0072b2" if name.startswith(PATCHED) else "#a0a0a0" for name in names]
+        bars = axes.barh(names, seconds, color=colours)
+        axes.bar_label(bars, list(map(", ".join, zip(times, peaks, strict=True))), padding=3)
+        axes.set(xlim=(0, 1.35 * max(seconds)), xticks=[], ylim=(len(names) - 0.5, -0.5))
+        axes.set_title(work.replace(":", " tokens, "), fontsize=10, loc="left")
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", nargs="+", default=list(TARGETS), metavar="TOKENS:TYPE")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", metavar="FILE")
     given = parser.parse_args()
     rows = [row for work in given.work for row in compare(given.model, work, given.rounds)]
     print_table(["work", "model", "a step", "speed-up", "peak memory", "share", "target"], rows)
+    if given.plot:
+        plot(rows, given.plot)
