@@ -304,10 +304,11 @@ class CpuEmitter(Emitter):
                     result.set(value())
             left &= ~test
 
-        if ramp and not any(span.axis in index.axes for index in indices[:-1]):
-            assert span.count is not None
+        assert span.count is not None
+        if ramp:  # A matrix of one column is dense down that too.
             whole = intern("read", stored, (start, const(1), span.lane), buffer)
             case(ramp[0].equals(1) & found.holds & span.count.equals(lanes), lambda: whole)
+        if ramp and not any(span.axis in index.axes for index in indices[:-1]):
             for slope in 1, 2:
                 some = partial(masked.read, self, self._view(buffer), start, slope, mask, lanes)
                 case(ramp[0].equals(slope) & found.regular, some)

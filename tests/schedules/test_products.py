@@ -1,6 +1,7 @@
 """The CPU's rule for products, against PyTorch in float64."""
 
 import functools
+import itertools
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -195,6 +196,14 @@ def test_each_method_at_each_level(level):
         a, b = guarded(single(m, k), True), guarded(single(k, n), True)
         assert_product(plain(a, b), a, b)
         assert_product(by_rows(a, guarded(b.T, True)), a, b)
+
+
+def test_thin_products_with_any_remainder_of_rows_and_terms():
+    for m, k, n in itertools.product((1, 2), (1, 3, 4, 6, 37), (1, 3, 4, 6, 37)):
+        for rows, columns in (m, n), (n, m):
+            a, b = guarded(single(rows, k), True), guarded(single(k, columns), True)
+            assert_product(PRODUCT(a, b), a, b)
+            assert_product(BY_ROWS(a, guarded(b.T, True)), a, b)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, *thorough(np.float16)])

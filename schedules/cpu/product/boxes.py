@@ -1,6 +1,6 @@
 """Cuts a group of axes into boxes, each of which a matrix sees as one flat run."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -36,6 +36,15 @@ def rounded_up(count: Node, multiple: Operand) -> Node:
 
 
 @dataclass(frozen=True)
+class Point:
+    """A point of a group in a box. One that is not `real` repeats the one before it."""
+
+    place: Node
+    indices: Mapping[Node, Node]
+    real: Node
+
+
+@dataclass(frozen=True)
 class Box:
     """A range of each axis. A point's place is its number in row-major order."""
 
@@ -63,6 +72,40 @@ class Box:
         *others, last = range(len(self.axes))
         with self._visited(emit, [last, *others] if outermost else [*others, last], lanes) as place:
             yield place
+
+    def peeled(self, emit: CpuEmitter, lanes: int, body: Callable[[Node], None]) -> None:
+        """Emit `body` for the whole vectors, which need no mask, and again for a row's last."""
+        start, length = self.starts[-1], self.lengths[-1]
+        whole = length // lanes * lanes
+
+        def vector(done: Node, count: Node) -> None:
+            emit.enter(Span(self.axes[-1], start + done, lanes, count=count))
+            body(place * length + done)
+
+        with self._outer.points(emit) as place:
+            with emit.loop(length // lanes) as turn:
+                vector(turn * lanes, const(lanes))
+            with emit.when(whole < length):
+                vector(whole, length - whole)
+
+    @property
+    def _outer(self) -> "Box":
+        return Box(self.axes[:-1], self.starts[:-1], self.lengths[:-1])
+
+    @contextmanager
+    def groups(self, emit: CpuEmitter, size: Operand, most: int) -> Iterator[list[Point]]:
+        """Repeat the body for each `size` neighbours along the last axis, padded to `most`."""
+        if not self.axes:
+            yield [Point(const(0), {}, const(n).equals(0)) for n in range(most)]
+            return
+        length = self.lengths[-1]
+        with self._outer.points(emit) as place, emit.loop(ceil_div(length, size)) as turn:
+            last = minimum(length - turn * size, size) - 1
+            done = [turn * size + (minimum(last, n) if n else 0) for n in range(most)]
+            yield [
+                Point(place * length + at, {self.axes[-1]: self.starts[-1] + at}, last >= n)
+                for n, at in enumerate(done)
+            ]
 
     @contextmanager
     def _visited(self, emit: CpuEmitter, order: Iterable[int], lanes: int) -> Iterator[Node]:
