@@ -50,7 +50,8 @@ Targets = Annotated[
     typer.Option(
         "--target",
         metavar="T",
-        help="cpu (portable, the default), native, cuda, or a chip: cuda:sm_90.",
+        help="cpu (portable, the default), native, a level such as x86-64-v3, cuda, or a chip "
+        "such as cuda:sm_90.",
     ),
 ]
 Sets = Annotated[
