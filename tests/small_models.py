@@ -81,13 +81,3 @@ def assert_same_step(original, patched, given, tolerance=2e-5):
         scale = max(exact.abs().max().item(), largest / 100)
         assert_close(found, exact, rtol=0, atol=5 * tolerance * scale, msg=lambda m, n=name: n + m)
     return output
-
-
-def kernels_in(loss):
-    """Count the calls of our operators that made a loss."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return sum(node.name().startswith("Tvmops") for node in seen)

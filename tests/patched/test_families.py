@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from small_models import assert_same_step, batch, kernels_in, twins
+from small_models import assert_same_step, batch, twins
+
+from tvmops.integrations.transformers.rehearsal import kernels_in
 
 HEAD, ATTENTION, ROPE, NORM, GATE = "head and loss", "attention", "RoPE", "norm", "activation"
 ALL = {HEAD, ATTENTION, ROPE, NORM, GATE}
@@ -53,6 +55,12 @@ def test_a_model_that_computes_its_own_loss(family, settings):
     given = batch("padded")
     del given["use_cache"]
     assert assert_same_step(original, patched, given).logits is None
+
+
+def test_a_rotation_in_complex_numbers_is_reported():
+    original, patched, report = twins("llama4_text", intermediate_size_mlp=48, num_local_experts=2)
+    assert list(report.left[ROPE]) == ["it does not rotate by a function of cos and sin"]
+    assert_same_step(original, patched, batch())
 
 
 def test_a_model_with_no_head_over_a_vocabulary():

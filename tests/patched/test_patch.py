@@ -7,11 +7,12 @@ import weakref
 import pytest
 import torch
 import transformers
-from small_models import assert_same_step, batch, kernels_in, small, step, twins
+from small_models import assert_same_step, batch, small, step, twins
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama as llama
 
 import tvmops
+from tvmops.integrations.transformers.rehearsal import kernels_in
 from tvmops.transformers import patch
 
 

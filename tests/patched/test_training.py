@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 from ranks import Ranks
-from small_models import assert_same_step, batch, kernels_in, small, step, twins
+from small_models import assert_same_step, batch, small, step, twins
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from tvmops.integrations.transformers import rounding
+from tvmops.integrations.transformers.rehearsal import kernels_in
 from tvmops.transformers import patch
 
 CAPPED = {"attn_logit_softcapping": None, "final_logit_softcapping": 3.0}
@@ -212,3 +213,17 @@ def test_a_mask_of_four_axes_that_hides_whole_rows(attention, dtype):
     mask = mask if dtype == torch.bool else ~mask * torch.finfo(dtype).min
     with sdpa_kernel(SDPBackend.MATH):  # The fused kernel's gradient is wrong in such rows.
         assert_same_step(*twins(attention=attention)[:2], batch() | {"attention_mask": mask})
+
+
+def test_layers_share_a_float_mask_until_it_is_refilled():
+    original, patched, _ = twins(attention="eager")
+    mask, saved = torch.empty(2, 1, 21, 21), []
+    given = batch() | {"attention_mask": mask}
+    for reach in 0, 3:
+        mask.fill_(torch.finfo().min).triu_(1 + reach)
+        assert_same_step(original, patched, given)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        patched(**given)
+    places = [t.data_ptr() for t in saved if t.shape == mask.shape]
+    assert len(places) == 2
+    assert len(set(places)) == 1

@@ -87,8 +87,13 @@ def _flat(array: torch.Tensor, batch: list[int], may_be_one: bool = False) -> to
 
 
 def autocast(array: torch.Tensor) -> torch.Tensor:
+    return array if (dtype := autocast_type(array)) == array.dtype else array.to(dtype)
+
+
+def autocast_type(array: torch.Tensor) -> torch.dtype:
+    """Return the type in which a product of PyTorch's would take an array."""
     device = array.device.type
     narrows = not array.is_meta and torch.is_autocast_enabled(device)
     if narrows and array.is_floating_point() and array.dtype != torch.float64:
-        return array.to(torch.get_autocast_dtype(device))
-    return array
+        return torch.get_autocast_dtype(device)
+    return array.dtype

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
 
 from tvmops.integrations.torch.autograd import call
+from tvmops.integrations.torch.derivatives import is_transformed
 from tvmops.integrations.torch.sdpa import autocast
 from tvmops.integrations.transformers.replacement import (
     Declined,
@@ -19,17 +21,18 @@ from tvmops.integrations.transformers.replacement import (
     own_forward,
     takes,
 )
-from tvmops.integrations.transformers.rotary import globals_of
+from tvmops.integrations.transformers.rotary import globals_of, registry_in
 from tvmops.ops.attention import attention
 
 _NAME = "tvmops"
-_UNDERSTOOD = ("dropout", "scaling", "is_causal", "softcap")
+_UNDERSTOOD = {"dropout", "scaling", "is_causal", "softcap", "kwargs"}
+_last_hiding = WeakIdKeyDictionary()  # What `_hiding` last gave, for as long as its mask lives.
 
 
 def proposals(module: Module, *_: Any) -> list[Replacement]:
     forward = own_forward(module)
     read = globals_of(forward)
-    registry = next((v for v in read.values() if isinstance(v, AttentionInterface)), None)
+    registry = registry_in(read)
     if registry is None or not hasattr(module, "config"):
         if [m for m in module.modules() if type(m).__name__.endswith("Attention")] == [module]:
             raise Declined("it does not use the attention interface of transformers")
@@ -39,9 +42,10 @@ def proposals(module: Module, *_: Any) -> list[Replacement]:
     if former is None or name in inspect.unwrap(forward).__code__.co_consts:
         raise Declined(f"it has code of its own for {name} attention")
     options = list(inspect.signature(former).parameters)[5:]  # After the module and its arrays.
-    unknown = {*options, "output_attentions", *["softcap"] * ("softcap" not in options)}
-    unknown -= {"kwargs", *(option for option in _UNDERSTOOD if option in options)}
-    return [Attention(name, former, tuple(sorted(unknown - {"is_causal"})))]
+    unknown = {*options, "output_attentions"} - _UNDERSTOOD
+    if "softcap" not in options:  # It would ignore a cap, which we would apply.
+        unknown.add("softcap")
+    return [Attention(name, former, tuple(sorted(unknown)))]
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,15 @@ def _fits(query: Any, key: Any, value: Any, mask: Any, takes_bools: bool) -> boo
 def _hiding(mask: Any) -> Any:
     """Make the lowest number -inf, so that tiles are skipped, unless a row has nothing else."""
     lowest = torch.finfo(mask.dtype).min
-    return mask.masked_fill((mask == lowest) & (mask.amax(3, keepdim=True) >= 0), -math.inf)
+    new = mask.masked_fill((mask == lowest) & (mask.amax(3, keepdim=True) >= 0), -math.inf)
+    if mask.requires_grad or torch.compiler.is_compiling() or is_transformed():
+        return new
+    # Each layer saves its mask, so they share one. But a caller may have refilled the given mask.
+    if (last := _last_hiding.get(mask)) is not None and torch.equal(last, new):
+        return last
+    _last_hiding.clear()
+    _last_hiding[mask] = new
+    return new
 
 
 AttentionInterface.register(_NAME, _attend)

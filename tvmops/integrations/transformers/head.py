@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tvmops.integrations.torch.sdpa import autocast_type
 from tvmops.integrations.transformers.logits import Formula, Logits
 from tvmops.integrations.transformers.replacement import (
     Declined,
@@ -73,9 +74,7 @@ class _Head(Replacement):
         awaited = getattr(_running, "head", None) is module and "forward" not in module.__dict__
         if not awaited or is_hooked(module) or not takes(input, matrix, bias):
             return forward(module, input)
-        narrowed = torch.is_autocast_enabled("cpu") and input.dtype != torch.float64
-        dtype = torch.get_autocast_dtype("cpu") if narrowed else input.dtype
-        arrays = input, matrix, bias
+        arrays, dtype = (input, matrix, bias), autocast_type(input)
         return Logits(torch.nn.functional.linear, arrays, {}, Formula(*arrays, dtype, dtype))
 
 

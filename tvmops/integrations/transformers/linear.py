@@ -18,7 +18,7 @@ from tvmops.integrations.transformers.replacement import (
 )
 from tvmops.ops._products import linear
 
-# Below these, calling and packing cost what the wider vectors gain.
+# On a Zen 5, ours breaks even at 16 to 24 rows, and on a layer of 128x128 at about 100.
 FEWEST_FEATURES = 128
 FEWEST_ROWS = 24
 
@@ -27,8 +27,10 @@ def proposals(module: Module, *_: Any) -> list[Replacement]:
     forward = own_forward(module)
     if forward not in (torch.nn.Linear.forward, Conv1D.forward):
         return []
-    if not has_slow_blas() or min(module.weight.shape) < FEWEST_FEATURES:
-        raise Declined("PyTorch's products are as fast, for its size on this processor")
+    if min(module.weight.shape) < FEWEST_FEATURES:
+        raise Declined("it is too small to gain")
+    if not has_slow_blas():
+        raise Declined("our products are used only on AMD processors with AVX-512")
     return [Linear(transposed=forward is Conv1D.forward)]
 
 

@@ -72,9 +72,10 @@ def _verdicts(
     known: dict[Hashable, Verdict] = {}  # A model repeats its layers.
     last = copy.get_output_embeddings()
     layers = [n for n, module in copy.named_modules() if n and n in calls and module is not last]
+    likes = {n: (_likeness(copy, n), _likeness(copy, n.rpartition(".")[0])) for n in ["", *layers]}
     for kind in PROPOSALS:
         for name in [""] if kind == HEAD else layers:
-            key = kind, _likeness(copy, name), _likeness(copy, name.rpartition(".")[0])
+            key = kind, likes[name]
             if key not in known:
                 known[key] = _verdict(kind, copy, name, calls)
             obstacle = known[key] and _obstacle(kind, model.get_submodule(name))

@@ -74,7 +74,7 @@ def confirm(scope: Module, path: str, replacement: Replacement, call: Arguments)
         theirs, _ = _outcome(plain, path, call, scale)
         ours, output = _outcome(patched, path, call, scale)
         replacement.inspect(output)
-        if not _has_our_kernel(ours[0]):
+        if not kernels_in(ours[0]):
             raise Declined(replacement.unused)
         if len(ours) != len(theirs) or not all(map(_agree, ours, theirs)):
             raise Declined("its formula is not one of ours")
@@ -110,13 +110,14 @@ def _agree(ours: Any, theirs: Any) -> bool:
     return bool(torch.dist(ours, theirs, torch.inf) <= TOLERANCE * theirs.norm(torch.inf))
 
 
-def _has_our_kernel(result: Any) -> bool:
+def kernels_in(result: Any) -> int:
+    """Count the calls of our operators that made a tensor."""
     pending, seen = [result.grad_fn], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-    return any(node.name().startswith("Tvmops") for node in seen)
+    return sum(node.name().startswith("Tvmops") for node in seen)
 
 
 def _copied(model: Module, weight: Callable[[Any], Any] = lambda own: own) -> Module:

@@ -6,14 +6,17 @@ own code with other globals.
 
 import functools
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any, ClassVar
 
 import torch
+from transformers import AttentionInterface
 
 from tvmops.integrations.transformers.recomputing import repeatable
 from tvmops.integrations.transformers.replacement import (
+    Declined,
     Forward,
     Module,
     Replacement,
@@ -24,9 +27,11 @@ from tvmops.integrations.transformers.replacement import (
 from tvmops.ops.rope import rope
 
 
-def proposals(module: Module, *_: Any) -> list[Replacement]:
+def proposals(module: Module, _: Any, keywords: Mapping[str, Any]) -> list[Replacement]:
     called = globals_of(own_forward(module))
     names = tuple(name for name, value in called.items() if _takes_tables(value))
+    if not names and registry_in(called) and keywords.get("position_embeddings") is not None:
+        raise Declined("it does not rotate by a function of cos and sin")
     forms = (False, _as_given), (True, _as_given), (False, _doubled), (True, _first_half_in_pairs)
     return [Rotary(names, interleaved, table) for interleaved, table in forms if names]
 
@@ -49,6 +54,11 @@ def globals_of(forward: Forward) -> dict[str, Any]:
     if not isinstance(own, FunctionType):
         return {}
     return {n: own.__globals__[n] for n in own.__code__.co_names if n in own.__globals__}
+
+
+def registry_in(names: Mapping[str, Any]) -> Any:
+    """Return the registry of attention functions, which only an attention layer reads, or None."""
+    return next((v for v in names.values() if isinstance(v, AttentionInterface)), None)
 
 
 @dataclass(frozen=True)
