@@ -215,6 +215,15 @@ def test_a_mask_of_four_axes_that_hides_whole_rows(attention, dtype):
         assert_same_step(*twins(attention=attention)[:2], batch() | {"attention_mask": mask})
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_autocast_narrows_a_float_mask_only_for_sdpa(attention):
+    original, patched, _ = twins(attention=attention)
+    given = batch() | {"attention_mask": torch.full((2, 1, 21, 21), torch.finfo().min).triu()}
+    with torch.autocast("cpu"):
+        expected, found = (m.model(**given)[0][:, 0] for m in (original, patched))
+    assert torch.dist(found, expected) < 0.05 * expected.norm()  # The first row is all hidden.
+
+
 def test_layers_share_a_float_mask_until_it_is_refilled():
     original, patched, _ = twins(attention="eager")
     mask, saved = torch.empty(2, 1, 21, 21), []

@@ -67,6 +67,14 @@ def test_transposed_heads_and_autocast():
         assert_close(ours(*inputs), F.scaled_dot_product_attention(*inputs), atol=0.02, rtol=0.02)
 
 
+def test_autocast_narrows_a_float_mask_so_that_the_lowest_number_hides_a_row():
+    inputs, mask = arrays(*[(2, 3, 9, 8)] * 3), torch.full((9, 9), torch.finfo().min).triu()
+    with torch.autocast("cpu"):
+        found, expected = ours(*inputs, mask), F.scaled_dot_product_attention(*inputs, mask)
+    assert not found[:, :, 0].any()
+    assert_close(found, expected, atol=0.02, rtol=0.02)
+
+
 @pytest.mark.parametrize("describe", [causal_upper_left, causal_lower_right])
 def test_a_mask_that_is_only_described(describe):
     assert_like_pytorch(*arrays((1, 2, 5, 8), *[(1, 2, 9, 8)] * 2), attn_mask=describe(5, 9))

@@ -54,7 +54,8 @@ def scaled_dot_product_attention(
     q = q.expand(*q.shape[:-3], heads, -1, -1)
     if attn_mask is not None and attn_mask.ndim > max(rank, 4):
         raise InvalidArgumentError(f"{_NAME}: attn_mask has more axes than the scores.")
-    mask = attn_mask if attn_mask is None or attn_mask.ndim < 4 else _flat(attn_mask, batch, True)
+    mask = None if attn_mask is None else autocast(attn_mask)  # The lowest float32 becomes -inf.
+    mask = mask if mask is None or mask.ndim < 4 else _flat(mask, batch, True)
     given, options = [_flat(x, batch) for x in (q, k, v)], {"causal": is_causal, "scale": scale}
     if dropout_p:  # The seed comes from PyTorch's generator, which checkpointing restores.
         seed = torch.randint(2**62, (), device=query.device)

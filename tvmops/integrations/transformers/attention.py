@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from tvmops.integrations.torch.autograd import call
 from tvmops.integrations.torch.derivatives import is_transformed
-from tvmops.integrations.torch.sdpa import autocast
+from tvmops.integrations.torch.sdpa import autocast, autocast_type
 from tvmops.integrations.transformers.replacement import (
     Declined,
     Forward,
@@ -104,7 +104,7 @@ def _attend(
         asked = options.get("is_causal")
         causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
     if mask is not None and mask.is_floating_point():
-        mask = _hiding(mask)
+        mask = _hiding(mask, mask.dtype if is_eager else autocast_type(mask))
     settings = {
         "causal": causal,
         "scale": options.get("scaling"),
@@ -131,17 +131,17 @@ def _fits(query: Any, key: Any, value: Any, mask: Any, takes_bools: bool) -> boo
     return masks_all and query.shape[0] == key.shape[0]
 
 
-def _hiding(mask: Any) -> Any:
+def _hiding(given: Any, dtype: torch.dtype) -> Any:
     """Make the lowest number -inf, so that tiles are skipped, unless a row has nothing else."""
-    lowest = torch.finfo(mask.dtype).min
+    mask, lowest = given.to(dtype), torch.finfo(dtype).min
     new = mask.masked_fill((mask == lowest) & (mask.amax(3, keepdim=True) >= 0), -math.inf)
     if mask.requires_grad or torch.compiler.is_compiling() or is_transformed():
         return new
     # Each layer saves its mask, so they share one. But a caller may have refilled the given mask.
-    if (last := _last_hiding.get(mask)) is not None and torch.equal(last, new):
+    if (last := _last_hiding.get(given)) is not None and last.dtype == dtype and last.equal(new):
         return last
     _last_hiding.clear()
-    _last_hiding[mask] = new
+    _last_hiding[given] = new
     return new
 
 
