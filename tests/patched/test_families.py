@@ -63,6 +63,11 @@ def test_a_rotation_in_complex_numbers_is_reported():
     assert_same_step(original, patched, batch())
 
 
+@pytest.mark.parametrize(("family", "left"), [("apertus", GATE), ("olmo", NORM)])
+def test_a_part_of_another_formula_is_reported_as_its_own_kind(family, left):
+    assert set(twins(family)[2].left) == {left, "linear layer"}
+
+
 def test_a_model_with_no_head_over_a_vocabulary():
     original, patched, report = twins(kind="SequenceClassification")
     assert set(report.replaced) == ALL - {HEAD}

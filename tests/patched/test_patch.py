@@ -164,6 +164,7 @@ def test_nothing_to_patch():
     for model in torch.nn.Linear(2, 2), transformers.ResNetModel(image):
         report = patch(model)
         assert not report and "nothing to patch" in str(report)
+    assert "no model of text" in str(report)
     with pytest.raises(tvmops.InvalidArgumentError, match="patch: model is of type str"):
         patch("gpt2")
 

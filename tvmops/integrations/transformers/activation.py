@@ -30,18 +30,22 @@ _LIBRARYS = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in A
 
 
 def proposals(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Replacement]:
-    """The two GELUs are too close for the usual comparison, so a finer one picks the function."""
-    if len(args) != 1 or kwargs or module.state_dict() or list(module.children()):
+    if len(args) != 1 or kwargs or list(module.children()):
         return []
-    x = torch.cat([torch.linspace(-8, 8, 257), torch.tensor([-1e4, -30, 30, 1e4])])
-    try:
-        y = module(x.clone())
-        names = [n for n, f in _FUNCTIONS.items() if torch.allclose(y, f(x), 1e-6, 2e-6)]
-    except Exception:  # It is no function of single elements.
-        names = []
+    names = [] if module.state_dict() else _functions_like(module)
     if not names and isinstance(module, _LIBRARYS):
         raise Declined("it is neither SiLU nor GELU")
     return [Activation(name, gated) for name in names for gated in (True, False)]
+
+
+def _functions_like(module: Module) -> list[str]:
+    """The two GELUs are too close for the usual comparison, so this one is finer."""
+    x = torch.cat([torch.linspace(-8, 8, 257), torch.tensor([-1e4, -30, 30, 1e4])])
+    try:
+        y = module(x.clone())
+        return [name for name, f in _FUNCTIONS.items() if torch.allclose(y, f(x), 1e-6, 2e-6)]
+    except Exception:  # It is no function of single elements.
+        return []
 
 
 @dataclass(frozen=True)

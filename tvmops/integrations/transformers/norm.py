@@ -21,15 +21,14 @@ def proposals(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """A norm has no layers inside, and a small number among its settings."""
     small = [name for name, v in vars(module).items() if isinstance(v, float) and 0 < v < 1]
     gains = dict(module.named_parameters())
-    if (
-        list(module.children())
-        or not small
-        or not (gains or "norm" in type(module).__name__.lower())
-    ):
+    if list(module.children()):
         return []
-    if len(args) != 1 or kwargs or [g.shape for g in gains.values()] != [args[0].shape[-1:]]:
+    is_alone = small and gains and len(args) == 1 and not kwargs
+    if is_alone and [gain.shape for gain in gains.values()] == [args[0].shape[-1:]]:
+        return [Norm(gain, eps, offset) for gain in gains for eps in small for offset in (0.0, 1.0)]
+    if "norm" in type(module).__name__.lower():
         raise Declined("it is not an RMS norm with one gain for each column")
-    return [Norm(gain, eps, offset) for gain in gains for eps in small for offset in (0.0, 1.0)]
+    return []
 
 
 @dataclass(frozen=True)

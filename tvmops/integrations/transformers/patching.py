@@ -1,6 +1,7 @@
 """Offers each module of a model to each kind of part, and installs what is confirmed."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -43,6 +44,8 @@ def patch(model: Module) -> Report:
     own = next((m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)), None)
     if own is None:
         return _nothing(model, "it holds no model of transformers")
+    if "input_ids" not in inspect.signature(type(own).forward).parameters:
+        return _nothing(own, "it is no model of text, since its forward takes no input_ids")
     if devices := {p.device.type for p in own.parameters()} - {"cpu", "meta"}:
         return _nothing(own, f"our kernels have not been measured on {', '.join(sorted(devices))}")
     with _apart():
