@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from tvmops.bench.memory import recorded_bytes, release_free_pages
 from tvmops.cli.output import print_table
 from tvmops.integrations.torch import products
+from tvmops.runtime.processor import has_bfloat16
 from tvmops.timing import in_turns, mean_seconds, medians
 
 PLAIN, HUGE_PAGES, PATCHED, SAME_PRODUCTS = (
@@ -26,7 +27,9 @@ PLAIN, HUGE_PAGES, PATCHED, SAME_PRODUCTS = (
     "patched",
     "patched, with PyTorch's products",
 )
-TARGETS = {"1024:float32": "1.15x", "4096:float32": "1.25x, in 70%", "1024:bfloat16": "1x"}
+TARGETS = {"1024:float32": "1.15x", "4096:float32": "1.25x, in 70%"}
+if has_bfloat16():  # Elsewhere PyTorch's products in that type are too slow to wait for.
+    TARGETS["1024:bfloat16"] = "1x"
 MOST_TOKENS_KEPT = 1024  # After a longer step, the other contenders need its freed memory.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 _own: dict[str, Any] = {}  # A contender's process keeps its model here.

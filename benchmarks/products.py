@@ -8,6 +8,7 @@ from declared import example, timed
 import tvmops
 from tvmops import te
 from tvmops.frontend.workload import Workload
+from tvmops.runtime.processor import has_bfloat16
 
 
 def matrices(m, k, n, target, flip="", **fields):
@@ -49,7 +50,8 @@ timed(
     matrices(1000, 999, 1001, 0.85),
     *(matrices(rows, 4096, 4096, 0.85, flip) for rows in (1, 8) for flip in ("", "b")),
     matrices(64, 65536, 64, 0.85),
-    matrices(2048, 2048, 2048, None, dtype="bfloat16"),
+    # With no instructions for the type, PyTorch's turns at this row take most of an hour.
+    *([matrices(2048, 2048, 2048, None, dtype="bfloat16")] if has_bfloat16() else []),
 )
 
 
