@@ -7,6 +7,7 @@ from functools import partial
 from tvmops.ir.graph import Buffer, Node, cast, ceil_div, const, load, minimum
 from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter
 from tvmops.schedules.cpu.math import FUNCTIONS
+from tvmops.schedules.cpu.scratch import shares
 from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.cpu.sweep import Sweep, sweep
 from tvmops.schedules.rows import Pass, Rows, passes, switches
@@ -70,7 +71,7 @@ def _scratch(emit: CpuEmitter, rows: Rows, node: Node) -> Node:
     threads, columns, span = minimum(THREADS, rows.row.extent), rows.column.extent, emit.span
     if span is None:
         padded = ceil_div(columns, CACHE_LINE) * CACHE_LINE
-        buffer = Buffer("scratch", node.dtype, (threads, padded), temporary=True, scratch=True)
+        buffer = shares("scratch", node.dtype, threads, padded)
         return load(buffer, (THREAD, rows.column))
     shape = (threads, columns + CACHE_LINE, const(span.lanes))
     buffer = Buffer("scratch", node.dtype, shape, temporary=True, scratch=True)

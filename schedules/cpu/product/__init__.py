@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from tvmops.ir.graph import (
     FALSE,
-    Buffer,
     Node,
     cast,
     ceil_div,
@@ -29,6 +28,7 @@ from tvmops.schedules.cpu.product.direct import axpy, dots
 from tvmops.schedules.cpu.product.microkernel import Microkernel, microkernel_for
 from tvmops.schedules.cpu.product.tiles import Tiles
 from tvmops.schedules.cpu.schedule import Machine, Step
+from tvmops.schedules.cpu.scratch import shares
 from tvmops.schedules.emitter import Variable
 from tvmops.schedules.taps import find_taps
 
@@ -64,15 +64,14 @@ class _Task:
         slots = select(b.summed.count > 1, ceil_div(b.columns.count, b.ranges), 1)
         self._spacing = spacing(b.columns.capacity, c.total.dtype)
         self._slot = rounded_up(b.rows.capacity, SIDE if microkernel.unit else 1) * self._spacing
-        self._area = slots * self._slot
         owners = select(b.parts > 1, b.pieces * b.parts, THREADS)
-        self._sums = Buffer("@sums", c.total.dtype, (owners, self._area), True, scratch=True)
+        self._sums = shares("@sums", c.total.dtype, owners, slots * self._slot)
         carries = ceil_div(b.summed.count, b.parts) > b.period
-        shape = select(carries, THREADS, 0), self._area
-        self._carried = Buffer("@carried", "float64", shape, True, scratch=True)
+        carriers = select(carries, THREADS, 0)
+        self._carried = shares("@carried", "float64", carriers, slots * self._slot)
 
     def __call__(self, emit: CpuEmitter, task: Node) -> None:
-        c, b = self._c, self._b
+        c, b, area = self._c, self._b, self._sums.shape[1]
         counts = [planned(n) for n in (b.parts, b.batch.count, b.rows.count, b.ranges)]
         if c.taps:  # Phases share their cache lines, so they follow one another.
             part, row_box, own_range, point = unravelled(task, [counts[n] for n in (0, 2, 3, 1)])
@@ -96,18 +95,14 @@ class _Task:
             with emit.loop(own_boxes, "columns") as box:
                 slot = box * planned(select(b.summed.count > 1, self._slot, 0))
                 owner = select(parts > 1, task, THREAD)
-                sums = Matrix(
-                    self._sums, owner * planned(self._area) + slot, planned(self._spacing)
-                )
+                sums = Matrix(self._sums, owner * planned(area) + slot, planned(self._spacing))
                 period, columns = planned(b.period), b.columns.box(first_box + box, c.limits)
                 block = Block(rows, columns, summed, sums, (turn % period).equals(0))
                 self._add(emit, block, runs)
                 with emit.when((count > period) & (last | (turn % period).equals(period - 1))):
-                    self._carry(
-                        emit, block, THREAD * planned(self._area) + slot, turn < period, last
-                    )
+                    self._carry(emit, block, slot, turn < period, last)
                 with emit.when(finishing):
-                    self._add_parts(emit, block, parts, planned(b.pieces * self._area))
+                    self._add_parts(emit, block, parts, planned(b.pieces * area))
                 with emit.when(last & (finishing | parts.equals(1))):
                     self._epilogue(emit, block)
 
@@ -119,9 +114,10 @@ class _Task:
                 else:
                     (dots if name == "dots" else axpy)(emit, block, self._c.term, self._lanes)
 
-    def _carry(self, emit: CpuEmitter, block: Block, start: Node, first: Node, last: Node) -> None:
+    def _carry(self, emit: CpuEmitter, block: Block, slot: Node, first: Node, last: Node) -> None:
         """Move the sums into their float64 total, and at the end move that back."""
         sums, lanes = block.sums, self._lanes
+        start = THREAD * planned(self._carried.shape[1]) + slot
         with block.vectors(emit, lanes) as at:
             total = cast(emit.read(sums.buffer, sums.start + at, lanes), "float64")
             total += select(first, 0, emit.read(self._carried, start + at, lanes))

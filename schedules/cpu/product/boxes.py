@@ -23,6 +23,7 @@ from tvmops.ir.indexing import unravelled
 from tvmops.runtime.dtypes import item_size
 from tvmops.schedules.cpu.emitter import CACHE_LINE, THREAD, THREADS, CpuEmitter, planned
 from tvmops.schedules.cpu.matrix_unit import SIDE
+from tvmops.schedules.cpu.scratch import shares
 from tvmops.schedules.cpu.span import Span
 from tvmops.schedules.memory import address_of
 
@@ -226,8 +227,8 @@ def spacing(columns: Node, dtype: str) -> Node:
 def panel(name: str, dtype: str, rows: Node, columns: Node, owners: Node = THREADS) -> Matrix:
     """Return a matrix for each thread."""
     apart = spacing(columns, dtype)
-    buffer = Buffer(name, dtype, (owners, rows * apart), temporary=True, scratch=True)
-    return Matrix(buffer, THREAD * planned(rows * apart), planned(apart))
+    buffer = shares(name, dtype, owners, rows * apart)
+    return Matrix(buffer, THREAD * planned(buffer.shape[1]), planned(apart))
 
 
 def padded_panel(name: str, dtype: str, rows: Node, columns: Node, used: Node = TRUE) -> Matrix:
