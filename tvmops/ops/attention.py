@@ -184,6 +184,6 @@ def _workloads() -> list[Workload]:
     return [
         *(work(length, length, 4, 1.3, options=causal) for length in (512, 2048)),
         work(1, 8192, 12, 1.0, gradient=False),
-        # With grouped heads, the gradients of PyTorch are too far from the exact ones to compare.
-        work(2048, 2048, 12, None, options=causal, dtype="bfloat16"),
+        # PyTorch's gradients in this type are a tenth from the exact ones: too far to compare.
+        work(2048, 2048, 12, None, options=causal, dtype="bfloat16", gradient=False),
     ]
