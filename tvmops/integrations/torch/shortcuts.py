@@ -77,7 +77,7 @@ class Shortcut:
         if self.forward.run(self.backend, words):
             return None
         words[self.result.slot] = 0
-        return TvmopsSmall.apply((result, self, words, starts), *tensors) if self.wanted else result
+        return _record((result, self, words, starts), *tensors) if self.wanted else result
 
     def general_gradients(self, tensors: Sequence[Any], upstream: Any) -> tuple[Any, ...]:
         arrays = list(
@@ -126,6 +126,11 @@ class TvmopsSmall(torch.autograd.Function):
         for (place, _, _), gradient in zip(shortcut.wanted, general, strict=True):
             found[place] = gradient
         return tuple(found)
+
+
+# Both passes skip PyTorch's Python around them, which is for torch.func and for a `vjp` method.
+TvmopsSmall._backward_cls.apply = TvmopsSmall.backward
+_record = super(torch.autograd.Function, TvmopsSmall).apply
 
 
 def keep(

@@ -3,10 +3,10 @@
 from torch._C import (
     DispatchKey,
     _dispatch_tls_is_dispatch_key_included,
+    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch.compiler import is_dynamo_compiling
-from torch.jit import is_tracing
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 # Modes that trace before autograd, as with `make_fx(pre_dispatch=True)`, are on a stack apart.
@@ -18,7 +18,7 @@ def is_watched() -> bool:
     return bool(
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()
-        or is_tracing()
+        or _is_tracing()
         or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
@@ -31,7 +31,7 @@ def is_recorded() -> bool:
     if is_dynamo_compiling() or not is_watched():
         return False
     return (
-        is_tracing()
+        _is_tracing()
         or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
     )
