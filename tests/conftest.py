@@ -19,6 +19,8 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = os.environ["TVMOPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="tvmops-tests-")
         os.environ["TVMOPS_TUNING_LOGS"] = f"{folder}/tuning_logs"
+        # There are more workers than cores, so a thread that spins takes another's time.
+        os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
