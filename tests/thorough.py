@@ -1,6 +1,7 @@
-"""The cases that `make test` leaves to `make test-all`, to stay well under 15 minutes on two cores.
+"""The cases that `make test` leaves to `make test-all`, to stay under 20 minutes on two slow cores.
 
-Each costs seconds of compiling. Nearly all are one more type, level or seed of a test that runs.
+Each costs seconds of compiling. Nearly all are one more type, level, seed or formula of a test
+that runs.
 """
 
 import re
@@ -34,6 +35,29 @@ _PATTERNS = (
     r"test_a_general_program\[(elementwise|transpose|first column|plain softmax)-",
     r"test_every_option_with_mixed_types\[float32",
     r"test_examples\.py.*emulated cuda\]",
+    r"test_examples\.py::test_products\[(.*gated_mlp|emulated cuda-(conv2d|causal))",
+    r"test_suite\.py::test_under_cuda_emulation\[(rope|gated_activation|distillation|log_softmax)",
+    r"test_each_kind_of_operator\[transform",
+    r"test_torch_func\[(vectorised|forward twice)",
+    r"test_a_transformation\[(reverse twice|transposed batch)",
+    r"test_a_repeated_call_gives_pytorchs_results\[(attention|linear_distillation)",
+    r"test_odd_tensors\.py::test_inputs_and_upstreams\[(rope|linear_distillation)",
+    r"test_each_rule_matches_the_reference_also_in_place\[float16",
+    r"test_every_timed_declaration_gives_its_inputs_without_tvm",
+    r"test_depth\.py.*\[(sinkhorn|cpu-elementwise|emulated cuda-(sinkhorn|elementwise))",
+    r"test_(one_call_gives_the_value_and_gradients|nothing_under_a_mask_counts)\[emulated",
+    r"test_tiles_use_their_unit_and_fit_each_chip\[attention",
+    r"test_the_checker_allows_for_tf32_only_in_a_chain",
+    r"test_large_tiles_have_no_conflicts_and_read_whole_sectors\[settings1",
+    r"test_no_product_underflows\[x86-64-v2",
+    r"test_workers_compile_and_call_after_the_parent_has_called\[forkserver",
+    r"test_random_chains(\[0|_under_cuda_emulation\[36)\]",
+    r"test_contractions_at_the_edges_of_tiles_and_blocks\[(lkija|ki,nkm)",
+    r"test_sharded\.py::test_(other_types|masks_nans).*log_probs",
+    r"test_sampled_candidates_agree_with_the_default\[.*-narrow\]",
+    r"test_typed_operators\.py::test_the_tuner_compares.*\[pooled",
+    r"test_composition\.py::test_the_loss\[none",
+    r"test_calls\.py::test_mixed_precision\[bfloat16",
     rf"test_a_default_bundle_covers_every_option\[(?!{runnable_levels()[0]}-).*-bfloat16-",
 )
 
