@@ -14,7 +14,6 @@ _PATTERNS = (
     r"test_properties\.py.*\[float32-hard-(prior|softcap)\]",
     r"test_properties\.py.*\[(float32-soft_float64|float64-soft_float16|float64-hard-weight)",
     r"test_properties\.py.*\[bfloat16-soft",
-    r"test_each_rule_matches_the_reference_also_in_place\[float16.*-(x86-64|x86-64-v2|16 lanes)\]",
     r"test_each_rule_type_and_kind_of_label\[(True-float16|False-float64|True-bfloat16)",
     r"test_random_graphs\.py::test_on_the_cpu\[(4|5|[7-9]|1[01])\]",
     r"test_random_graphs\.py::test_under_cuda_emulation\[26\]",
